@@ -1,0 +1,107 @@
+"""The cost of a whole training step beside torch's own optimizers: `python -m benchmarks.step_cost`.
+
+The contenders take turns in short bursts, so that drift in the machine's speed hits all alike. A ratio is
+the median over rounds of the two bursts' times. Run it on an idle machine.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import dither
+
+NUM_DATA, BATCH, BATCHES = 60_000, 128, 64
+NORMAL, MIXTURE = dither.priors.Normal(1.0), dither.priors.ScaleMixture()
+
+
+class Contender(NamedTuple):
+    build: Callable[[nn.Module], torch.optim.Optimizer]
+    baseline: str | None = None
+    target: float | None = None
+
+
+def ours(method: Any, **options: Any) -> Callable[[nn.Module], torch.optim.Optimizer]:
+    return lambda model: method(model, num_data=NUM_DATA, seed=0, **options)
+
+
+CONTENDERS = {
+    "SGD": Contender(lambda model: torch.optim.SGD(model.parameters(), lr=0.01)),
+    "SGLD": Contender(ours(dither.SGLD, lr=0.01, prior=NORMAL, burn_in=0, thin=100), "SGD", 1.15),
+    "momentum SGD": Contender(lambda model: torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)),
+    "SGHMC": Contender(ours(dither.SGHMC, lr=0.001, prior=NORMAL, burn_in=0, thin=100), "momentum SGD", 1.15),
+    "fused Adam": Contender(lambda model: torch.optim.Adam(model.parameters(), fused=True)),
+    "MAP": Contender(ours(dither.MAP, prior=NORMAL), "fused Adam"),
+    "BBB, mixture prior": Contender(ours(dither.BayesByBackprop, prior=MIXTURE), "fused Adam", 1.35),
+    "BBB, normal prior": Contender(ours(dither.BayesByBackprop, prior=NORMAL), "fused Adam"),
+}
+
+
+class Trainer:
+    def __init__(self, contender: Contender, width: int) -> None:
+        torch.manual_seed(0)
+        self.model = nn.Sequential(
+            nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10)
+        )
+        self.optimizer = contender.build(self.model)
+        self.x, self.y = torch.randn(BATCHES, BATCH, 784), torch.randint(10, (BATCHES, BATCH))
+        self.taken = 0
+
+    def seconds_a_step(self, steps: int) -> float:
+        # Fresh labels cannot be learned, so no optimizer's state decays into slow denormal numbers.
+        self.y.random_(10)
+        began = time.perf_counter()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            batch = self.taken % BATCHES
+            F.cross_entropy(self.model(self.x[batch]), self.y[batch]).backward()
+            self.optimizer.step()
+            self.taken += 1
+        return (time.perf_counter() - began) / steps
+
+    def extra_floats(self) -> float:
+        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        floats = sum(value.numel() for value in state if isinstance(value, torch.Tensor))
+        return floats / sum(parameter.numel() for parameter in self.model.parameters())
+
+
+def measure(width: int, rounds: int, steps: int) -> None:
+    trainers = {name: Trainer(contender, width) for name, contender in CONTENDERS.items()}
+    times: dict[str, list[float]] = {name: [] for name in trainers}
+    for trainer in trainers.values():
+        trainer.seconds_a_step(steps)
+    for _ in range(rounds):
+        for name, trainer in trainers.items():
+            trainer.seconds_a_step(2)  # brings this one's state back into the cache
+            times[name].append(trainer.seconds_a_step(steps))
+
+    print(f"\n784-{width}-{width}-10, batch {BATCH}, {torch.get_num_threads()} threads")
+    print(f"{'':24}{'ms':>7}{'floats':>8}{'ratio':>7}{'quartiles':>12}{'target':>8}")
+    for name, contender in CONTENDERS.items():
+        line = f"{name:24}{1e3 * statistics.median(times[name]):7.2f}{trainers[name].extra_floats():8.1f}"
+        if contender.baseline:
+            ratios = [
+                ours / theirs for ours, theirs in zip(times[name], times[contender.baseline], strict=True)
+            ]
+            low, middle, high = statistics.quantiles(ratios)
+            line += f"{middle:7.2f}{f'{low:.2f}-{high:.2f}':>12}{contender.target or '':>8}  to {contender.baseline}"
+        print(line)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--widths", type=int, nargs="+", default=[400, 1200])
+    parser.add_argument("--rounds", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20, help="in one burst")
+    arguments = parser.parse_args()
+    for width in arguments.widths:
+        measure(width, arguments.rounds, arguments.steps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,285 @@
+"""Likelihoods: how a network's outputs explain the targets.
+
+A likelihood is a module with `nll(outputs, y)`: the mean over rows (the first axis) of each row's
+negative log-likelihood. A row's targets add up, so `num_data` is always the number of rows.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributions, nn
+
+from dither import _checks, priors
+from dither.errors import InputError
+
+__all__ = [
+    "Bernoulli",
+    "Categorical",
+    "Gaussian",
+    "Heteroscedastic",
+    "Likelihood",
+    "NegativeBinomial",
+    "StudentT",
+]
+
+_PADDING = -100
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Likelihood(nn.Module):
+    """An optional base for your own: write `distribution`, and `nll` and predictions follow from it.
+
+    `prior` is the prior over the likelihood's own parameters.
+    """
+
+    prior: priors._Prior = priors.Flat()
+
+    def distribution(self, outputs: Tensor) -> distributions.Distribution:
+        """The distribution of the targets, given the network's outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define distribution() or nll().")
+
+    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The mean over rows of the negative log-likelihood."""
+        if not isinstance(outputs, Tensor):
+            raise InputError(f"outputs must be a tensor, got a {type(outputs).__name__}.")
+        if outputs.dtype in (torch.float16, torch.bfloat16):
+            outputs = outputs.float()
+        return self._total_nll(outputs, y) / (len(outputs) if outputs.ndim else 1)
+
+    def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.nll(outputs, y)
+
+    def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        distribution = self.distribution(outputs)
+        y = self._targets(y, distribution.batch_shape + distribution.event_shape)
+        return -distribution.log_prob(y.to(outputs)).sum()
+
+    def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """`y`, checked and in the given shape."""
+        return _checks.finite("y", _checks.matched(y, shape))
+
+    def _arguments(self) -> dict[str, Any]:
+        """What the constructor needs to make this likelihood again."""
+        return {}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._arguments().items() if value is not None)
+
+
+class Categorical(Likelihood):
+    """One class out of several. The outputs are logits, with the classes on the last axis.
+
+    Where a row has several labels (the tokens of a sequence), -100 marks padding.
+    """
+
+    def distribution(self, outputs: Tensor) -> distributions.Categorical:
+        self._check_classes(outputs)
+        return distributions.Categorical(logits=outputs, validate_args=False)
+
+    def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        self._check_classes(outputs)
+        y = self._labels(y, outputs.shape).to(outputs.device)
+        return F.cross_entropy(outputs.flatten(0, -2), y.flatten(), reduction="sum", ignore_index=_PADDING)
+
+    @staticmethod
+    def _labels(y: Tensor, logits_shape: tuple[int, ...]) -> Tensor:
+        y = _checks.matched(y, logits_shape[:-1], f"logits of shape {tuple(logits_shape)}")
+        return _checks.labels(y, logits_shape[-1], padding=_PADDING if y.ndim > 1 else None)
+
+    @staticmethod
+    def _check_classes(outputs: Tensor) -> None:
+        if outputs.ndim < 2 or outputs.shape[-1] < 2:
+            raise InputError(
+                "A categorical likelihood needs a logit for each of two or more classes, but the outputs "
+                f'have shape {tuple(outputs.shape)}. For a single logit use likelihood="bernoulli".'
+            )
+
+
+class Bernoulli(Likelihood):
+    """Yes or no, with one logit for each label."""
+
+    def distribution(self, outputs: Tensor) -> distributions.Bernoulli:
+        return distributions.Bernoulli(logits=outputs, validate_args=False)
+
+    def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._targets(y, outputs.shape).to(outputs)
+        return F.binary_cross_entropy_with_logits(outputs, y, reduction="sum")
+
+    def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        y = super()._targets(y, shape)
+        wrong = (y != 0) & (y != 1)
+        if wrong.any():
+            raise InputError(f"Label {y[wrong][0].item():g} is out of range: Bernoulli labels are 0 or 1.")
+        return y
+
+
+class _WithSpread(Likelihood):
+    """Has a positive number for each output, fixed or learned on a log scale.
+
+    The number of outputs is only known from the first batch, which also gives the starting value.
+    """
+
+    # Proper, so that the posterior exists, yet flat over the orders of magnitude that data comes in.
+    prior = priors.Normal(10.0)
+
+    def __init__(self, name: str, fixed: float | None) -> None:
+        super().__init__()
+        self._name = name
+        self._fixed = None if fixed is None else _checks.number(name, fixed, above=0)
+        if fixed is None:
+            self.register_parameter(f"log_{name}", nn.Parameter(torch.empty(0)))
+
+    def _spread(self) -> Tensor:
+        if self._fixed is not None:
+            return torch.tensor(self._fixed, dtype=torch.float64)
+        return getattr(self, f"log_{self._name}").exp()
+
+    def _spread_for(self, outputs: Tensor) -> Tensor:
+        spread = self._spread().to(outputs)
+        if self._fixed is None and len(spread) != _width(outputs):
+            raise InputError(
+                f"This {type(self).__name__} likelihood has learned its {self._name} for {len(spread)} "
+                f"outputs, but the outputs have shape {tuple(outputs.shape)}."
+            )
+        return spread
+
+    def _start(self, outputs: Tensor, y: Tensor) -> None:
+        if self._fixed is None and not (learned := getattr(self, f"log_{self._name}")).numel():
+            guess = self._guess(outputs.detach(), y).nan_to_num(1.0, posinf=1.0)
+            learned.data = torch.where(guess > 0, guess, 1.0).log()
+
+    def _guess(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs - y).reshape(-1, _width(outputs)).square().mean(0).sqrt()
+
+    def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._targets(y, outputs.shape).to(outputs)
+        self._start(outputs, y)
+        return self._checked_nll(outputs, y).to(outputs.dtype)
+
+    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -self.distribution(outputs).log_prob(y).sum()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {self._name: self._fixed}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        for name, learned in self.named_parameters(recurse=False):
+            if prefix + name in state_dict and not learned.numel():
+                learned.data = state_dict[prefix + name].to(learned.device, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class Gaussian(_WithSpread):
+    """Normal noise around the outputs. Without `std`, one level is learned for each output."""
+
+    def __init__(self, std: float | None = None) -> None:
+        super().__init__("std", std)
+
+    @property
+    def std(self) -> Tensor:
+        """The noise level."""
+        return self._spread().detach()
+
+    def distribution(self, outputs: Tensor) -> distributions.Normal:
+        return distributions.Normal(outputs, self._spread_for(outputs), validate_args=False)
+
+    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        std = self._spread_for(outputs)
+        constant = (std.log().mean() + _LOG_ROOT_TWO_PI) * y.numel()
+        return 0.5 * ((outputs - y) / std).square().sum() + constant
+
+
+class StudentT(_WithSpread):
+    """Heavy-tailed noise, for targets with outliers. Without `scale`, one is learned for each output."""
+
+    def __init__(self, df: float = 4.0, scale: float | None = None) -> None:
+        super().__init__("scale", scale)
+        # At 2 or below the variance, and so a prediction's std, is infinite.
+        self.df = _checks.number("df", df, above=2)
+
+    def distribution(self, outputs: Tensor) -> distributions.StudentT:
+        return distributions.StudentT(self.df, outputs, self._spread_for(outputs), validate_args=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"df": self.df, **super()._arguments()}
+
+
+class NegativeBinomial(_WithSpread):
+    """Counts. The outputs are log-means, and the variance is mean + `dispersion`·mean².
+
+    Without `dispersion`, one is learned for each output.
+    """
+
+    def __init__(self, dispersion: float | None = None) -> None:
+        super().__init__("dispersion", dispersion)
+
+    def distribution(self, outputs: Tensor) -> distributions.NegativeBinomial:
+        # Near the Poisson limit the density is a difference of huge log-gammas. The floor and the
+        # double precision keep its digits.
+        outputs = outputs.to(torch.float32 if outputs.is_mps else torch.float64)
+        dispersion = self._spread_for(outputs).clamp(min=1e-8)
+        logits = outputs + dispersion.log()
+        return distributions.NegativeBinomial(1 / dispersion, logits=logits, validate_args=False)
+
+    def _guess(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return outputs.new_ones(_width(outputs))
+
+    def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
+        y = super()._targets(y, shape)
+        wrong = (y < 0) | (y != y.long())
+        if wrong.any():
+            raise InputError(f"Counts must be whole numbers from 0 up, got {y[wrong][0].item():g}.")
+        return y
+
+
+class Heteroscedastic(Likelihood):
+    """Normal noise that depends on the input.
+
+    For K targets the network has 2K outputs: the means, then the values whose softplus is the std.
+    """
+
+    def __init__(self, min_std: float = 1e-6) -> None:
+        super().__init__()
+        self.min_std = _checks.number("min_std", min_std, at_least=0)
+
+    def distribution(self, outputs: Tensor) -> distributions.Normal:
+        if outputs.ndim < 2 or outputs.shape[-1] % 2:
+            raise InputError(
+                "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
+                f"but the outputs have shape {tuple(outputs.shape)}."
+            )
+        mean, level = outputs.chunk(2, dim=-1)
+        return distributions.Normal(mean, F.softplus(level) + self.min_std, validate_args=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"min_std": self.min_std}
+
+
+_BY_NAME: dict[str, type[Likelihood]] = {
+    "categorical": Categorical,
+    "bernoulli": Bernoulli,
+    "gaussian": Gaussian,
+    "heteroscedastic": Heteroscedastic,
+    "student_t": StudentT,
+    "negative_binomial": NegativeBinomial,
+}
+
+
+def _resolve(likelihood: Any) -> Any:
+    """The object for a name, or the object itself once it is known to be a likelihood."""
+    if isinstance(likelihood, str):
+        return _BY_NAME[_checks.one_of("likelihood", likelihood, _BY_NAME)]()
+    if isinstance(likelihood, type):
+        raise InputError(f"likelihood is the class {likelihood.__name__}; pass {likelihood.__name__}().")
+    if not callable(getattr(likelihood, "nll", None)):
+        raise InputError(
+            f"likelihood must be a name ({', '.join(_BY_NAME)}) or a module with nll(outputs, y), "
+            f"got {likelihood!r}."
+        )
+    return likelihood
+
+
+def _width(outputs: Tensor) -> int:
+    return outputs.shape[-1] if outputs.ndim > 1 else 1

@@ -1,0 +1,40 @@
+"""Opens what dither saved."""
+
+from typing import Any
+
+from torch import nn
+
+from dither.errors import FileError, InputError
+from dither.posterior import _archive, _file
+from dither.posterior._posterior import Posterior
+
+__all__ = ["load"]
+
+
+def load(
+    path: _archive.PathLike,
+    model: nn.Module | None = None,
+    *,
+    likelihood: Any = None,
+    family: Any = None,
+    on_disk: bool = False,
+) -> Posterior:
+    """Opens a file written by `Posterior.save`. It never runs code from the file.
+
+    Args:
+        path: The file.
+        model: A module of the same architecture, with the same frozen weights. It is left as it is.
+        likelihood: Needed if the posterior has a likelihood of your own class.
+        family: Needed if Bayes by Backprop used a family of your own class.
+        on_disk: Leave the draws in the file and page them in as they are used.
+    """
+    tree = _archive.read(path, "posterior", mapped=on_disk)
+    if not isinstance(model, nn.Module):
+        raise InputError(
+            f"{path} holds weights but no code, so it needs the module too: dither.load(path, model). "
+            f"Got {type(model).__name__} as the model."
+        )
+    try:
+        return Posterior(*_file.rebuild(tree, path, model, likelihood, family), tree["record"])
+    except (KeyError, IndexError, TypeError) as error:
+        raise FileError(f"{path} does not have the layout of a posterior ({error!r}).") from error

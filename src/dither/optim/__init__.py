@@ -1,0 +1,1 @@
+"""The optimizers and their tuning. Private; the classes are exported by `dither`."""

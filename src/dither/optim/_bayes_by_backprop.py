@@ -1,0 +1,345 @@
+"""Mean-field variational inference, after Blundell et al. (2015), "Weight uncertainty in neural networks"."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import distributions, nn
+
+from dither import _checks
+from dither.errors import InputError, StateError
+from dither.kernels import _jobs as jobs
+from dither.kernels._run import run
+from dither.kernels._softplus import inverse_softplus, log_softplus, softplus
+from dither.optim._adam import adam_defaults, adam_job, next_rates
+from dither.optim._base import PosteriorOptimizer, Schedule, copies, describe
+from dither.optim._bound_prior import BoundPrior
+from dither.optim._screen import Work
+from dither.optim._slot import Slot
+from dither.optim._swap import WeightSwap
+from dither.posterior._components import MeanField
+from dither.posterior._families import Family
+from dither.posterior._network import LIKELIHOOD
+
+_NO_STEP = jobs.AdamRates(0.0, 0.0, 0.0, 0.0, 0.0)
+
+
+class Objective(NamedTuple):
+    """`total` = `data` + `kl`, each in nats a row."""
+
+    data: float
+    kl: float
+    total: float
+
+
+class BayesByBackprop(PosteriorOptimizer):
+    """Fits w = μ + σ·ε, with σ = softplus(ρ), by minimising E[mean NLL] + k·KL(q‖p)/N.
+
+    With the sampled KL and h = g - k·∇log p(w)/N, Adam follows
+
+        ∂μ = h        ∂ρ = (h·ε - k/(N·σ))·sigmoid(ρ)
+
+    The means start from the module's weights. Forward passes see a draw in training mode and the mean in
+    eval mode, and `model.state_dict()` always holds the mean. A likelihood's parameters are points.
+
+    Args:
+        init_std: The starting σ.
+        kl: "sampled" works with any prior, "exact" needs a normal one, and "auto" is exact where it can be.
+        kl_weight: k, a number or a schedule. Only 1 gives the Bayesian posterior.
+        family: The shape of ε: "normal", "laplace" or a scalar torch distribution, which is standardised.
+
+    The other arguments are those of `MAP`.
+    """
+
+    _method = "bbb"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        num_data: float,
+        lr: float | Schedule = 1e-3,
+        prior: Any = None,
+        seed: int | None = None,
+        max_grad_norm: float | None = None,
+        likelihood: Any = None,
+        params: Any = None,
+        init_std: float = 0.01,
+        kl: str = "auto",
+        kl_weight: float | Schedule = 1.0,
+        family: str | distributions.Distribution = "normal",
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        fused: bool = True,
+    ) -> None:
+        init_std = _checks.number("init_std", init_std, above=0)
+        self._init_rho = inverse_softplus(torch.tensor(init_std, dtype=torch.float64)).item()
+        self._kl = _checks.one_of("kl", kl, ["auto", "sampled", "exact"])
+        self.kl_weight = kl_weight
+        self._accumulated = 0
+        self._swap = WeightSwap(model, Family(family), fused=fused)
+        self._release_with_self()
+        try:
+            super().__init__(
+                model,
+                num_data=num_data,
+                prior=prior,
+                seed=seed,
+                max_grad_norm=max_grad_norm,
+                likelihood=likelihood,
+                params=params,
+                fused=fused,
+                defaults={"lr": lr, **adam_defaults(betas, eps)},
+            )
+            self._current_kl_weight()
+            for slot, bound in self._random():
+                self._uses_exact_kl(slot, bound.is_normal, bound.is_flat)
+        except BaseException:
+            self.release()
+            raise
+        self._swap.key = self._key
+
+    @contextlib.contextmanager
+    def sampled(self) -> Iterator[None]:
+        """Forward passes see a draw, whatever the mode. Call `backward()` inside the block too.
+
+        Each block gets a fresh draw, unless a gradient of the current one still waits for `step()`.
+        """
+        if not self._swap.gradient_was_drawn:
+            self._swap.move_on()
+        with self._holding(draw=True):
+            yield
+
+    @contextlib.contextmanager
+    def mean(self) -> Iterator[None]:
+        """The module holds the mean, whatever the mode. Edits to the weights made here are kept."""
+        with self._holding(draw=False):
+            yield
+
+    def release(self) -> None:
+        """Puts the mean back for good and removes the hooks, as deleting the optimizer also does."""
+        self._swap.release()
+
+    @torch.no_grad()
+    def accumulate(self) -> None:
+        """For several draws a step: call it after each `backward()` but the last, then call `step()`.
+
+        It files the gradient with its own ε, clears it, and makes a fresh draw. The step takes the mean.
+        """
+        if all(slot.parameter.grad is None for slot in self._slots):
+            raise StateError("accumulate() found no gradient. Call it after backward().")
+        batch = self._gather()
+        self._apply(batch, self._screen(batch)[1], draws=0)
+        self._accumulated += 1
+        self._swap.note_next_draw()
+        for slot in self._slots:
+            slot.parameter.grad = None
+
+    @torch.no_grad()
+    def kl_divergence(self) -> float:
+        """KL(q‖p) in nats: exact for a normal prior, otherwise estimated from the current draw."""
+        self._swap.read_mean()
+        total = 0.0
+        for slot, prior in self._random():
+            mean, rho = slot.state["mean"], slot.state["rho"]
+            if prior.is_normal:
+                expected = prior.log_prob(mean) - 0.5 * (prior.precision() * softplus(rho) ** 2).sum()
+            else:
+                job = self._swap.draw_job(slot)._replace(weights=torch.empty_like(mean))
+                run([job], fused=self._fused)
+                expected = prior.log_prob(job.weights)
+            total -= float(log_softplus(rho).sum() + expected) + rho.numel() * self._swap.family.entropy()
+        return total
+
+    def objective(self, nll: Any) -> Objective:
+        """What is being minimised, given the batch's mean NLL: the data term, and k·KL/N."""
+        data, kl = (
+            _checks.number("nll", nll),
+            self._current_kl_weight() * self.kl_divergence() / self._num_data,
+        )
+        return Objective(data, kl, data + kl)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._swap.gradient_was_drawn = None
+        super().zero_grad(set_to_none)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._swap.hold_mean()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_swap" in state and not self._swap.released:
+            self._swap.add([])
+            self._release_with_self()
+
+    def _release_with_self(self) -> None:
+        weakref.finalize(self, self._swap.release).atexit = False
+
+    @contextlib.contextmanager
+    def _holding(self, *, draw: bool) -> Iterator[None]:
+        swap = self._swap
+        outer, was_drawn = swap.override, swap.drawn
+        swap.override = draw
+        try:
+            swap.follow_mode()
+            yield
+        except BaseException:
+            swap.hold_mean()
+            raise
+        finally:
+            swap.override = outer
+        if was_drawn or not swap.wants_draw:
+            swap.follow_mode()
+
+    def _admit(self, slots: list[Slot]) -> None:
+        random = [slot for slot in slots if not self._is_point(slot)]
+        for slot in random:
+            slot.buffer("mean")
+            slot.buffer("rho", self._init_rho)
+        self._swap.add(random)
+
+    def _is_point(self, slot: Slot) -> bool:
+        own = self.likelihood.parameters() if isinstance(self.likelihood, nn.Module) else ()
+        return (
+            super()._is_point(slot)
+            or slot.name.startswith(LIKELIHOOD)
+            or any(p is slot.parameter for p in own)
+        )
+
+    def _random(self) -> list[tuple[Slot, BoundPrior]]:
+        return [
+            (slot, prior)
+            for slot, prior in zip(self._slots, self._priors, strict=True)
+            if "rho" in slot.state
+        ]
+
+    def _current_kl_weight(self) -> float:
+        weight = self.kl_weight(self._steps) if callable(self.kl_weight) else self.kl_weight
+        return _checks.number("kl_weight", weight, at_least=0)
+
+    def _uses_exact_kl(self, slot: Slot, normal: bool, flat: bool) -> bool:
+        if self._kl == "exact" and not (normal or flat):
+            prior = describe(self.param_groups[slot.group]["prior"])
+            raise InputError(
+                f'kl="exact" needs a Normal prior, but {slot.label!r} has {prior}. Use kl="sampled".'
+            )
+        return normal and self._kl != "sampled"
+
+    def _gather(self) -> list[Work]:
+        swap = self._swap
+        from_draw = swap.drawn if swap.gradient_was_drawn is None else swap.gradient_was_drawn
+        if swap.slots and not (from_draw or swap.released):
+            if swap.override is False:
+                cause = "the forward pass ran inside optimizer.mean()"
+            elif swap.model.training:
+                cause = "it was computed in eval mode, or without calling the module"
+            else:
+                cause = "the model is in eval mode, as pretrained models are when loaded"
+            raise StateError(
+                f"This gradient was taken at the mean, not at a draw, which would inflate σ: {cause}. Call "
+                "model.train(), or run the forward and backward passes inside `with optimizer.sampled():`."
+            )
+        swap.hold_draw()
+        return super()._gather()
+
+    def _screen(self, batch: list[Work]) -> tuple[list[float], float]:
+        try:
+            return super()._screen(batch)
+        except BaseException:
+            self._drop_sums()
+            raise
+
+    def _skip(self) -> None:
+        # The same draw would overflow again.
+        self._drop_sums()
+        self._swap.move_on()
+
+    def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
+        self._apply(batch, clip, draws=self._accumulated + 1)
+        self._drop_sums()
+
+    def _finish(self, batch: list[Work]) -> None:
+        super()._finish(batch)
+        self._swap.note_next_draw()
+
+    def _apply(self, batch: list[Work], clip: float, *, draws: int) -> None:
+        """With `draws` = 0 the gradients are only added to the sums."""
+        prior_scale = self._current_kl_weight() / self._num_data
+        queue: list[Any] = [
+            self._swap.draw_job(slot, 1) for slot in self._swap.slots if not slot.parameter.requires_grad
+        ]
+        for work in batch:
+            if "rho" in work.slot.state:
+                queue.append(self._variational_job(work, prior_scale, clip, draws))
+            elif draws == 1:
+                queue.append(adam_job(work, work.group, prior_scale, clip))
+            else:
+                total = work.slot.buffer("mean_sum")
+                if work.gradient is not None:
+                    total.add_(work.gradient, alpha=clip)
+                if draws:
+                    queue.append(
+                        adam_job(work._replace(gradient=total / draws), work.group, clip * prior_scale, 1.0)
+                    )
+        run(queue, fused=self._fused)
+        self._count(batch, clip)
+
+    def _variational_job(self, work: Work, prior_scale: float, clip: float, draws: int) -> jobs.Variational:
+        slot, kind = work.slot, work.prior.kind
+        return jobs.Variational(
+            weights=work.weights,
+            gradient=work.gradient,
+            mean=slot.state["mean"],
+            rho=slot.state["rho"],
+            mean_first=slot.buffer("first"),
+            mean_second=slot.buffer("second"),
+            rho_first=slot.buffer("rho_first"),
+            rho_second=slot.buffer("rho_second"),
+            mean_sum=None if draws == 1 else slot.buffer("mean_sum"),
+            rho_sum=None if draws == 1 else slot.buffer("rho_sum"),
+            prior=work.prior,
+            prior_scale=prior_scale,
+            exact_kl=self._uses_exact_kl(slot, kind == jobs.NORMAL, kind == jobs.FLAT),
+            clip=clip,
+            draws=draws,
+            rates=next_rates(work, work.group) if draws else _NO_STEP,
+            noise=self._swap.noise(slot),
+            next_noise=self._swap.noise(slot, 1),
+        )
+
+    def _drop_sums(self) -> None:
+        if self._accumulated:
+            self._accumulated = 0
+            for slot in self._slots:
+                slot.state.pop("mean_sum", None)
+                slot.state.pop("rho_sum", None)
+
+    def _component(self) -> MeanField:
+        self._swap.hold_mean()
+        self._swap.read_mean()
+        random = self._swap.slots
+        return MeanField(
+            fixed=copies(
+                self._values([slot for slot in self._slots if "rho" not in slot.state]) | self._buffers()
+            ),
+            mean={slot.name: slot.state["mean"].clone() for slot in random},
+            rho={slot.name: slot.state["rho"].clone() for slot in random},
+            family=self._swap.family,
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        weight, family = self.kl_weight, self._swap.family.source
+        shown = describe(weight) if callable(weight) else float(weight)
+        return super()._settings() | {"kl_weight": shown, "kl": self._kl, "family": str(family)}
+
+    def _own_state(self) -> dict[str, Any]:
+        self._swap.read_mean()
+        return super()._own_state() | {"tick": self._swap.tick, "accumulated": self._accumulated}
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        self._swap.move_on()
+        super()._load_own_state(own)
+        self._swap.key, self._swap.tick, self._accumulated = self._key, own["tick"], own["accumulated"]

@@ -1,0 +1,115 @@
+"""A prior, applied to one tensor. What it must remember goes in the slot's state, and so in checkpoints."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dither import _checks, priors
+from dither.errors import InputError
+from dither.kernels import _jobs as jobs
+from dither.optim._slot import Slot
+
+_BUILT_IN = (priors.Flat, priors.Normal, priors.Laplace, priors.ScaleMixture)
+
+
+def check_prior(prior: Any) -> None:
+    if isinstance(prior, type):
+        raise InputError(
+            f"prior is the class {prior.__name__}; pass an instance, such as {prior.__name__}()."
+        )
+    if not (isinstance(prior, _BUILT_IN) or callable(prior) or hasattr(prior, "log_prob")):
+        raise InputError(
+            "prior must come from dither.priors or torch.distributions, or be a function that returns a "
+            f"log-density, got {prior!r}."
+        )
+
+
+class BoundPrior:
+    def __init__(self, source: Any, slot: Slot, current: Tensor) -> None:
+        check_prior(source)
+        self.source, self._slot = source, slot
+        # A subclass may have changed the density, so it takes the general path.
+        self._built_in = type(source) in _BUILT_IN
+        self._constants = _constants(source) if self._built_in else jobs.Pull(jobs.GIVEN)
+        state = slot.state
+        state.pop("prior_center", None)
+        state.pop("prior_precision", None)
+
+        center = source.center if isinstance(source, priors._Centered) else None
+        if isinstance(center, Mapping):
+            state["prior_center"] = self._entry("center", center)
+        elif isinstance(center, str):
+            state["prior_center"] = current.detach().clone()
+        elif center:
+            state["prior_center"] = torch.full_like(current, center)
+        if isinstance(source, priors.Normal) and isinstance(source.std, Mapping):
+            std = self._entry("std", source.std)
+            if not (std > 0).all():
+                raise InputError(f"The prior's std for {slot.label!r} must be positive throughout.")
+            state["prior_precision"] = std.clamp_(min=1e-12).pow_(-2)
+
+    @property
+    def is_normal(self) -> bool:
+        return self._constants.kind == jobs.NORMAL
+
+    @property
+    def is_flat(self) -> bool:
+        return self._constants.kind == jobs.FLAT
+
+    def pull(self, weights: Tensor) -> jobs.Pull:
+        state = self._slot.state
+        if not self._built_in:
+            return jobs.Pull(jobs.GIVEN, values=self._pull_by_autograd(weights))
+        return jobs.Pull(*self._constants[:4], state.get("prior_center"), state.get("prior_precision"))
+
+    def log_prob(self, weights: Tensor) -> Tensor:
+        """Summed over the tensor."""
+        state = self._slot.state
+        offset = weights - state["prior_center"] if "prior_center" in state else weights
+        if self.is_normal:
+            precision = self.precision()
+            return (0.5 * (precision.log() - math.log(2 * math.pi) - precision * offset**2)).sum()
+        return getattr(self.source, "log_prob", self.source)(offset).sum()
+
+    def precision(self) -> Tensor:
+        """Of a normal prior."""
+        pull, weights = self.pull(self._slot.weights()), self._slot.weights()
+        return weights.new_tensor(pull.strength) if pull.values is None else pull.values
+
+    def _pull_by_autograd(self, weights: Tensor) -> Tensor:
+        leaf = weights.detach().requires_grad_()
+        with torch.enable_grad():
+            log_prob = self.log_prob(leaf)
+        if not log_prob.requires_grad:
+            return torch.zeros_like(weights)
+        (gradient,) = torch.autograd.grad(log_prob, leaf, materialize_grads=True)
+        return self._slot.like_weights(-gradient)
+
+    def _entry(self, what: str, values: Mapping[str, Tensor]) -> Tensor:
+        label, weights = self._slot.label, self._slot.weights()
+        if label not in values:
+            raise InputError(
+                f"The prior's {what} has no entry for {label!r}.{_checks.suggestion(label, values)}"
+            )
+        entry = _checks.finite(f"The prior's {what} for {label!r}", _checks.tensor(what, values[label]))
+        if entry.ndim and entry.shape != weights.shape:
+            raise InputError(
+                f"The prior's {what} for {label!r} has shape {tuple(entry.shape)}, but the parameter has "
+                f"shape {tuple(weights.shape)}."
+            )
+        return torch.empty_like(weights).copy_(entry.detach())
+
+
+def _constants(prior: Any) -> jobs.Pull:
+    if isinstance(prior, priors.Normal):
+        return jobs.Pull(jobs.NORMAL, 0.0 if isinstance(prior.std, Mapping) else float(prior.std) ** -2)
+    if isinstance(prior, priors.Laplace):
+        return jobs.Pull(jobs.LAPLACE, 1 / float(prior.scale))
+    if isinstance(prior, priors.ScaleMixture):
+        wide, narrow = float(prior.wide_std) ** -2, float(prior.narrow_std) ** -2
+        log_odds = math.log((1 - prior.pi) / prior.pi * prior.wide_std / prior.narrow_std)
+        return jobs.Pull(jobs.MIXTURE, wide, narrow - wide, log_odds)
+    return jobs.Pull()

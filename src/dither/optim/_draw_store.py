@@ -1,0 +1,106 @@
+"""Keeps a bounded number of a chain's draws, evenly spread however long it runs."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from dither import _checks
+from dither.posterior._components import Draws, Values
+
+_DEFAULT_BYTES = 2**28
+_FEWEST_BY_DEFAULT, _MOST_BY_DEFAULT = 8, 1000
+
+
+def default_max_draws(bytes_a_draw: int) -> int:
+    return min(max(_DEFAULT_BYTES // max(bytes_a_draw, 1), _FEWEST_BY_DEFAULT), _MOST_BY_DEFAULT)
+
+
+class DrawStore:
+    """Takes every `stride`-th step that it is offered. When full it drops every other draw and doubles that."""
+
+    def __init__(self, thin: int, max_draws: int, folder: str | os.PathLike[str] | None) -> None:
+        self.stride = _checks.count("thin", thin)
+        self.max_draws = _checks.count("max_draws", max_draws)
+        self._folder = None if folder is None else Path(folder).expanduser().resolve()
+        if self._folder is not None:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        self.offered = 0
+        self.draws: list[Values] = []
+        self.weights: list[float] = []
+
+    def offer(self) -> bool:
+        """Counts a step, and says whether its draw is wanted."""
+        self.offered += 1
+        if self.offered % self.stride == 0 and len(self.draws) >= self.max_draws:
+            self.draws, self.weights = self.draws[1::2], self.weights[1::2]
+            self.stride *= 2
+        return self.offered % self.stride == 0
+
+    def add(self, weights: Values, buffers: Values, step_size: float) -> None:
+        # A buffer that has not changed, such as a mask, is stored once.
+        previous = self.draws[-1] if self.draws else {}
+        same = {
+            name: previous[name]
+            for name, value in buffers.items()
+            if name in previous and torch.equal(previous[name], value.cpu())
+        }
+        changed = {name: value for name, value in buffers.items() if name not in same}
+        self.draws.append(self._keep(weights | changed) | same)
+        self.weights.append(step_size)
+
+    def component(self, fixed: Values) -> Draws:
+        return Draws(fixed, list(self.draws), list(self.weights))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "stride": self.stride,
+            "offered": self.offered,
+            "draws": list(self.draws),
+            "weights": list(self.weights),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        kept: dict[int, torch.Tensor] = {}
+        draws = []
+        for draw in state["draws"]:
+            new = self._keep({name: value for name, value in draw.items() if id(value) not in kept})
+            kept |= {id(draw[name]): value for name, value in new.items()}
+            draws.append({name: kept[id(value)] for name, value in draw.items()})
+        self.stride, self.offered = state["stride"], state["offered"]
+        self.draws, self.weights = draws, list(state["weights"])
+
+    def _keep(self, values: Values) -> Values:
+        copied = {
+            name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for name, value in values.items()
+        }
+        return copied if self._folder is None or not copied else _spill(copied, self._folder)
+
+
+def _spill(values: Values, folder: Path) -> Values:
+    """The same values, backed by a file. Its space is freed when the last user lets go, even after a kill."""
+    descriptor, path = tempfile.mkstemp(suffix=".safetensors", prefix="draw-", dir=folder)
+    os.close(descriptor)
+    try:
+        save_file(values, path)
+        mapped = load_file(path)
+    except SafetensorError as error:
+        raise OSError(f"Could not store a draw in {folder}: {error}") from error
+    finally:
+        _remove(path)
+    # Windows keeps a file while it is mapped.
+    if os.path.exists(path):
+        weakref.finalize(next(iter(mapped.values())), _remove, path)
+    return mapped
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,65 @@
+"""Hooks on the user's modules that a copy or a pickle of the model does not inherit."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+
+class Hook:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        self._function(*arguments)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Callable[..., None]:
+        # Reached only through a module whose own __deepcopy__ bypasses __getstate__.
+        return _ignore
+
+
+class PlainCopies:
+    """Stands in for one module's `__getstate__`, which `copy` and `pickle` look up on the instance."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._owners: dict[Callable[[], None], list[RemovableHandle]] = {}
+
+    @classmethod
+    def install(
+        cls, module: nn.Module, before_copy: Callable[[], None], handles: list[RemovableHandle]
+    ) -> None:
+        """Copies of the module will be made after `before_copy()`, and without these hooks."""
+        vars(module).setdefault("__getstate__", cls(module))._owners[before_copy] = handles
+
+    @staticmethod
+    def uninstall(module: nn.Module, before_copy: Callable[[], None]) -> None:
+        owners = vars(module)["__getstate__"]._owners
+        for handle in owners.pop(before_copy):
+            handle.remove()
+        if not owners:
+            del vars(module)["__getstate__"]
+
+    def __call__(self) -> Any:
+        for before_copy in self._owners:
+            before_copy()
+        module: Any = self._module()
+        state = dict(type(module).__getstate__(module))
+        state.pop("__getstate__", None)
+        ours = {handle.id for handles in self._owners.values() for handle in handles}
+        for name in ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"):
+            state[name] = type(state[name])(
+                (key, hook) for key, hook in state[name].items() if key not in ours
+            )
+        return state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PlainCopies":
+        for before_copy in self._owners:
+            before_copy()
+        return PlainCopies(memo[id(self._module())])
+
+
+def _ignore(*arguments: Any) -> None:
+    pass

@@ -1,0 +1,87 @@
+"""Looks at a step's gradients before anything moves: refuses bad ones, and clips long ones."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from dither.errors import DitherWarning, DivergenceError
+from dither.kernels import _jobs as jobs
+from dither.kernels._run import run
+from dither.optim._slot import Slot
+
+# Below these norms the next update cannot overflow a float32.
+LARGEST_WEIGHTS = 1e12
+_LARGEST_GRADIENT = 1e18
+_SAME_NORM_STEPS = 5
+
+
+class Work(NamedTuple):
+    """One tensor's part in a step."""
+
+    slot: Slot
+    group: dict[str, Any]
+    weights: Tensor
+    gradient: Tensor | None
+    prior: jobs.Pull
+
+
+def gradient_norms(batch: Sequence[Work], step: int, *, fused: bool) -> list[float]:
+    """Raises if a tensor's weights, gradient or prior would spoil the update."""
+    sums = run([jobs.Scan(work.weights, work.gradient) for work in batch], fused=fused)
+    for work, (weights, _) in zip(batch, sums, strict=True):
+        if not weights < LARGEST_WEIGHTS**2:
+            raise refusal(
+                step,
+                work.slot,
+                f"the weights of {{}} are {_fault(work.weights)}",
+                "The run has diverged: lower lr.",
+            )
+    for work, (_, gradient) in zip(batch, sums, strict=True):
+        if work.gradient is not None and not gradient < _LARGEST_GRADIENT**2:
+            advice = "Look for NaN in the batch; if there is none the run has diverged, so lower lr."
+            raise refusal(step, work.slot, f"the gradient of {{}} is {_fault(work.gradient)}", advice)
+        pull = work.prior.values
+        if work.prior.kind == jobs.GIVEN and pull is not None and not pull.norm() < _LARGEST_GRADIENT:
+            advice = "A prior must have a density at every value that the weights can reach."
+            raise refusal(step, work.slot, f"the prior's gradient for {{}} is {_fault(pull)}", advice)
+    return [math.sqrt(gradient) for _, gradient in sums]
+
+
+def refusal(step: int, slot: Slot, cause: str, advice: str) -> DivergenceError:
+    message = f"Step {step} was refused, and nothing has changed: {cause.format(repr(slot.label))}. {advice}"
+    return DivergenceError(message, step, slot.label)
+
+
+def _fault(values: Tensor) -> str:
+    if values.isnan().any():
+        return "not finite (NaN)"
+    return "not finite (inf)" if values.isinf().any() else f"too large (up to {values.abs().max():.1e})"
+
+
+class OutsideClipping:
+    """Spots `clip_grad_norm_`, which shrinks the data's pull but not the prior's or the noise.
+
+    Its mark is a gradient that was edited in place and keeps having the same norm.
+    """
+
+    def __init__(self) -> None:
+        self._norm, self._repeats = 0.0, 0
+
+    def watch(self, batch: Sequence[Work], norm: float) -> None:
+        if math.isclose(norm, self._norm, rel_tol=1e-5):
+            edited = any(work.gradient is not None and work.gradient._version for work in batch)
+            self._repeats += bool(edited and norm)
+            if edited and self._repeats == _SAME_NORM_STEPS:
+                self._repeats += 1
+                warnings.warn(
+                    f"The gradient's norm keeps being {norm:.4g}, so it looks clipped outside the optimizer. "
+                    "That widens the posterior. Pass max_grad_norm= to the optimizer instead.",
+                    DitherWarning,
+                    stacklevel=2,
+                )
+        elif self._repeats < _SAME_NORM_STEPS and (norm > self._norm or not self._repeats):
+            # Steps too short to be clipped do not break a run of clipped ones.
+            self._norm, self._repeats = norm, 0

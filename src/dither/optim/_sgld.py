@@ -1,0 +1,67 @@
+"""Welling & Teh (2011), "Bayesian learning via stochastic gradient Langevin dynamics"."""
+
+import os
+from typing import Any
+
+from torch import nn
+
+from dither.optim._base import Schedule
+from dither.optim._sampler import Sampler
+
+
+class SGLD(Sampler):
+    """Stochastic gradient Langevin dynamics. With u = g - ∇log p(w)/N and ξ ~ N(0, I):
+
+        w ← w - lr·u + sqrt(2·lr·T/N)·ξ
+
+    The paper's ε is 2·lr/N. At T = 0 this is SGD.
+
+    Args:
+        temperature: T. Only 1 gives the Bayesian posterior.
+        burn_in: Steps before any draw is kept.
+        thin: Steps between draws.
+        max_draws: The most draws to keep. At the limit every other one is dropped and `thin` doubles.
+            By default as many as fit in 256 MiB, from 8 to 1,000.
+        draws_dir: A folder whose disk holds the draws instead of memory.
+
+    The other arguments are those of `MAP`.
+    """
+
+    _method = "sgld"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        num_data: float,
+        lr: float | Schedule,
+        prior: Any = None,
+        seed: int | None = None,
+        max_grad_norm: float | None = None,
+        likelihood: Any = None,
+        params: Any = None,
+        temperature: float = 1.0,
+        burn_in: int = 1000,
+        thin: int = 10,
+        max_draws: int | None = None,
+        draws_dir: str | os.PathLike[str] | None = None,
+        fused: bool = True,
+    ) -> None:
+        super().__init__(
+            model,
+            num_data=num_data,
+            lr=lr,
+            prior=prior,
+            seed=seed,
+            max_grad_norm=max_grad_norm,
+            likelihood=likelihood,
+            params=params,
+            temperature=temperature,
+            burn_in=burn_in,
+            thin=thin,
+            max_draws=max_draws,
+            draws_dir=draws_dir,
+            friction=1.0,
+            gradient_variance=0.0,
+            fused=fused,
+        )

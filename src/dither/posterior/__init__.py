@@ -1,0 +1,1 @@
+"""What every method ends in: the posterior, its predictions and its file. Private."""

@@ -1,0 +1,128 @@
+"""The container of every file that dither writes: safetensors, with a JSON tree in its metadata.
+
+A tensor in the tree is replaced by {"$tensor": key}. Reading builds only dicts, lists, numbers, strings
+and tensors, so it never runs code.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dither.errors import FileError
+from dither.posterior._network import fingerprint
+
+FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+
+def write(path: PathLike, kind: str, tree: Any) -> None:
+    """Replaces the file in one step, so that a crash leaves the old one or the new one."""
+    target = Path(path).expanduser().resolve()
+    if target.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
+    tensors: dict[str, Tensor] = {}
+    content = json.dumps(_encode(tree, "", tensors, {}))
+    metadata = {
+        "format": "dither",
+        "format_version": str(FORMAT_VERSION),
+        "kind": kind,
+        "content": content,
+        "checksum": _checksum(content, tensors),
+    }
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch()
+        mode = (target if target.exists() else partial).stat().st_mode
+        save_file(tensors, partial, metadata)
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.chmod(mode)
+        os.replace(partial, target)
+    except SafetensorError as error:
+        raise OSError(f"Could not write {path}: {error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def read(path: PathLike, kind: str, *, mapped: bool = False) -> Any:
+    """With `mapped`, the tensors stay in the file and are paged in as they are used."""
+    source = Path(path).expanduser()
+    if not source.is_file():
+        raise FileNotFoundError(f"There is no file at {path}.")
+    try:
+        with safe_open(source, framework="pt") as file:
+            metadata = file.metadata() or {}
+            _check_header(path, metadata, kind)
+            tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
+    except SafetensorError as error:
+        raise FileError(f"{path} is truncated, damaged or not a dither file ({error}).") from error
+    content = metadata.get("content", "")
+    if _checksum(content, tensors) != metadata.get("checksum"):
+        raise FileError(f"{path} is damaged: its contents do not match their checksum.")
+    if not mapped:
+        tensors = {key: value.clone() for key, value in tensors.items()}
+    return json.loads(content, object_hook=_decoder(tensors))
+
+
+def _check_header(path: PathLike, metadata: dict[str, str], kind: str) -> None:
+    version = metadata.get("format_version", "")
+    if metadata.get("format") != "dither" or not version.isdecimal():
+        raise FileError(f"{path} is a safetensors file, but not one that dither wrote.")
+    if int(version) > FORMAT_VERSION:
+        raise FileError(
+            f"{path} comes from a newer version of dither: it has format version {version}, and this one "
+            f"reads up to {FORMAT_VERSION}. Upgrade dither."
+        )
+    if metadata.get("kind") != kind:
+        hint = (
+            " To resume it, pass it to fit() as checkpoint=." if metadata.get("kind") == "checkpoint" else ""
+        )
+        raise FileError(f"{path} holds a {metadata.get('kind')}, not a {kind}.{hint}")
+
+
+def _checksum(content: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256((content + fingerprint(tensors)).encode()).hexdigest()
+
+
+def _encode(value: Any, key: str, tensors: dict[str, Tensor], stored: dict[Any, tuple[Any, str]]) -> Any:
+    """`stored` maps memory to the view of it that is in `tensors`, so that shared values go in once."""
+    if isinstance(value, Tensor):
+        memory = value.device, value.untyped_storage().data_ptr()
+        view = value.storage_offset(), value.shape, value.stride(), value.dtype
+        if memory in stored and stored[memory][0] == view:
+            return {"$tensor": stored[memory][1]}
+        tensors[key] = value.detach().to("cpu", copy=memory in stored).contiguous()
+        stored.setdefault(memory, (view, key))
+        return {"$tensor": key}
+
+    def child(name: Any, item: Any) -> Any:
+        return _encode(item, f"{key}/{name}" if key else str(name), tensors, stored)
+
+    if isinstance(value, Mapping):
+        if all(isinstance(name, str) for name in value):
+            return {name: child(name, item) for name, item in value.items()}
+        return {"$items": [[name, child(name, item)] for name, item in value.items()]}
+    if isinstance(value, list | tuple):
+        return [child(index, item) for index, item in enumerate(value)]
+    return str(value) if isinstance(value, torch.dtype) else value
+
+
+def _decoder(tensors: dict[str, Tensor]) -> Callable[[dict[str, Any]], Any]:
+    def decode(node: dict[str, Any]) -> Any:
+        if "$tensor" in node:
+            return tensors[node["$tensor"]]
+        return dict(node["$items"]) if "$items" in node else node
+
+    return decode

@@ -1,0 +1,96 @@
+"""A model's forward arguments, given as a tensor, a tuple or a dict, and its outputs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import _checks
+from dither.errors import DitherError, InputError
+
+
+@dataclass(frozen=True)
+class Arguments:
+    positional: tuple[Any, ...]
+    named: dict[str, Any]
+
+    @classmethod
+    def of(cls, x: Any) -> "Arguments":
+        if isinstance(x, Mapping):
+            arguments = cls((), dict(x))
+        elif isinstance(x, tuple) or (isinstance(x, list) and any(isinstance(v, Tensor) for v in x)):
+            arguments = cls(tuple(x), {})
+        else:
+            arguments = cls((_checks.tensor("x", x),), {})
+        arguments = arguments._map(
+            lambda value: _checks.tensor("x", value), lambda v: hasattr(v, "__array__")
+        )
+        if not any(value.ndim for value in arguments.tensors().values()):
+            raise InputError(f"x must hold a tensor with one row for each input, got {x!r}.")
+        return arguments
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Under the names that errors call them by."""
+        values = {f"x[{key!r}]": value for key, value in (*enumerate(self.positional), *self.named.items())}
+        if len(values) == len(self.positional) == 1:
+            values = {"x": self.positional[0]}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    @property
+    def rows(self) -> int:
+        return next(len(value) for value in self.tensors().values() if value.ndim)
+
+    def checked(self) -> "Arguments":
+        for name, value in self.tensors().items():
+            # An additive attention mask holds -inf on purpose.
+            _checks.finite(
+                name, value.clamp(min=0) if "mask" in name and value.is_floating_point() else value
+            )
+        return self
+
+    def take(self, index: slice | Tensor) -> "Arguments":
+        """These rows of every tensor that has a row for each input. Other arguments pass whole."""
+        rows = self.rows
+        return self._map(
+            lambda value: take_rows(value, index), lambda v: isinstance(v, Tensor) and v.shape[:1] == (rows,)
+        )
+
+    def to(self, like: Tensor) -> "Arguments":
+        return self._map(lambda value: cast(value, like), lambda value: isinstance(value, Tensor))
+
+    def call(self, model: nn.Module) -> Tensor:
+        """The model's output tensor. A structured output gives its `logits`."""
+        try:
+            result = model(*self.positional, **self.named)
+        except (RuntimeError, IndexError) as error:
+            if isinstance(error, DitherError | torch.OutOfMemoryError):
+                raise
+            shapes = ", ".join(f"{name} {tuple(v.shape)} {v.dtype}" for name, v in self.tensors().items())
+            raise _ForwardError(f"The model failed on inputs of shape {shapes}: {error}") from error
+        outputs = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
+        if not isinstance(outputs, Tensor):
+            raise InputError(
+                f"The model returned a {type(result).__name__}. It must return a tensor, or something "
+                "with `logits`; wrap it in a module that picks the output."
+            )
+        return outputs
+
+    def _map(self, function: Callable[[Any], Any], applies: Callable[[Any], bool]) -> "Arguments":
+        return Arguments(
+            tuple(function(value) if applies(value) else value for value in self.positional),
+            {name: function(value) if applies(value) else value for name, value in self.named.items()},
+        )
+
+
+class _ForwardError(InputError, RuntimeError):
+    """Still a RuntimeError, for callers that catch what their model raises."""
+
+
+def take_rows(values: Tensor, index: slice | Tensor) -> Tensor:
+    return values[index] if isinstance(index, slice) else values.index_select(0, index.to(values.device))
+
+
+def cast(value: Tensor, like: Tensor) -> Tensor:
+    return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)

@@ -1,0 +1,92 @@
+"""The two kinds of component that a posterior is made of, one for each chain.
+
+Values are keyed "model.<name>" or "likelihood.<name>". Components never change once made.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from dither.kernels import _jobs as jobs
+from dither.kernels._run import run
+from dither.kernels._softplus import softplus
+from dither.posterior._families import Family
+
+Values = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Stored draws, with their step sizes as weights. A point estimate is a single draw."""
+
+    fixed: Values
+    draws: list[Values] = field(default_factory=lambda: [{}])
+    weights: list[float] = field(default_factory=lambda: [1.0])
+
+    @property
+    def size(self) -> int | None:
+        return len(self.draws)
+
+    def shares(self, count: int) -> Tensor:
+        weights = torch.tensor([self.weights[index] for index in self._spread(count)], dtype=torch.float64)
+        return weights / weights.sum() if weights.sum() > 0 else torch.full_like(weights, 1 / count)
+
+    def sample(self, count: int, key: int) -> Iterator[Values]:
+        return (self.fixed | self.draws[index] for index in self._spread(count))
+
+    def moments(self, name: str) -> tuple[Tensor, Tensor]:
+        """In float64, and one draw at a time, since the draws may be on disk."""
+        if name in self.fixed:
+            mean = self.fixed[name].cpu().double()
+            return mean, torch.zeros_like(mean)
+        shares = self.shares(len(self.draws)).tolist()
+        origin = self.draws[-1][name].cpu().double()
+        first, second = torch.zeros_like(origin), torch.zeros_like(origin)
+        for share, draw in zip(shares, self.draws, strict=True):
+            offset = draw[name].cpu() - origin
+            first.add_(offset, alpha=share)
+            second.addcmul_(offset, offset, value=share)
+        return origin + first, (second - first**2).clamp(min=0)
+
+    def _spread(self, count: int) -> list[int]:
+        """The last of each of `count` equal stretches of the run."""
+        return [(position + 1) * len(self.draws) // count - 1 for position in range(count)]
+
+
+@dataclass(frozen=True)
+class MeanField:
+    """Independent weights, w = μ + softplus(ρ)·ε."""
+
+    fixed: Values
+    mean: Values
+    rho: Values
+    family: Family
+
+    @property
+    def size(self) -> int | None:
+        return None
+
+    def shares(self, count: int) -> Tensor:
+        return torch.full((count,), 1 / count, dtype=torch.float64)
+
+    def sample(self, count: int, key: int) -> Iterator[Values]:
+        """Each draw overwrites the one before."""
+        drawn = {name: torch.empty_like(mean) for name, mean in self.mean.items()}
+        for tick in range(count):
+            run(
+                [
+                    jobs.Draw(drawn[name], mean, self.rho[name], self.family.noise(mean, key, index, tick))
+                    for index, (name, mean) in enumerate(sorted(self.mean.items()))
+                ]
+            )
+            yield self.fixed | drawn
+
+    def moments(self, name: str) -> tuple[Tensor, Tensor]:
+        if name in self.fixed:
+            return Draws(self.fixed).moments(name)
+        return self.mean[name].cpu().double(), softplus(self.rho[name].cpu().double()) ** 2
+
+
+Component = Draws | MeanField

@@ -1,0 +1,80 @@
+"""The shape of the noise ε in w = μ + σ·ε. It always has zero mean and unit variance."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from dither import _checks
+from dither.errors import InputError
+from dither.kernels import _jobs as jobs
+from dither.kernels._noise import derive_key
+
+_FUSED = {
+    "normal": (jobs.NORMAL, 0.5 * math.log(2 * math.pi * math.e)),
+    "laplace": (jobs.LAPLACE, 1 + 0.5 * math.log(2)),
+}
+_ENTROPY_SAMPLES = 100_000
+
+
+class Family:
+    def __init__(self, source: str | distributions.Distribution) -> None:
+        self.source = source
+        if not isinstance(source, distributions.Distribution):
+            _checks.one_of("family (unless it is a torch distribution)", source, _FUSED)
+            return
+        try:
+            self._shift, self._scale = float(source.mean), float(source.stddev)
+        except (NotImplementedError, RuntimeError, ValueError):
+            self._shift = self._scale = math.nan
+        if not (math.isfinite(self._shift) and 0 < self._scale < math.inf):
+            raise InputError(f"family must be a scalar distribution with a finite variance, got {source!r}.")
+
+    def noise(self, like: Tensor, key: int, tensor: int, tick: int) -> jobs.Noise:
+        if isinstance(self.source, str):
+            return jobs.Noise(_FUSED[self.source][0], key, tensor, tick)
+        values = (
+            _sample(self.source, like.numel(), derive_key(key, tensor, tick)) - self._shift
+        ) / self._scale
+        return jobs.Noise(
+            jobs.GIVEN, key, tensor, tick, torch.empty_like(like).copy_(values.reshape(like.shape))
+        )
+
+    def entropy(self) -> float:
+        if isinstance(self.source, str):
+            return _FUSED[self.source][1]
+        try:
+            entropy = float(self.source.entropy())
+        except NotImplementedError:
+            entropy = -float(self.source.log_prob(_sample(self.source, _ENTROPY_SAMPLES, 0)).mean())
+        return entropy - math.log(self._scale)
+
+    def describe(self) -> Any:
+        """For a file: a name, torch's class and its arguments, or None for a class of the user's."""
+        if isinstance(self.source, str):
+            return self.source
+        kind = type(self.source)
+        try:
+            arguments = {name: float(getattr(self.source, name)) for name in self.source.arg_constraints}
+            description = {"class": kind.__name__, "arguments": arguments}
+            return description if type(Family.from_description(description).source) is kind else None
+        except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):
+            return None
+
+    @classmethod
+    def from_description(cls, description: Any) -> "Family":
+        if isinstance(description, str):
+            return cls(description)
+        kind = vars(distributions)[description["class"]]
+        if not (isinstance(kind, type) and issubclass(kind, distributions.Distribution)):
+            raise KeyError(description["class"])
+        return cls(kind(**{name: float(value) for name, value in description["arguments"].items()}))
+
+
+def _sample(source: distributions.Distribution, count: int, seed: int) -> Tensor:
+    # A distribution takes no generator, so it borrows the global one.
+    device = source.mean.device
+    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device], device_type=device.type):
+        (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+        return source.sample((count,))

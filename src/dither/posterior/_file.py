@@ -1,0 +1,122 @@
+"""A posterior as a tree for the archive, and back. docs/files.md describes the tree."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from dither import likelihoods
+from dither.errors import FileError
+from dither.posterior._components import Component, Draws, MeanField
+from dither.posterior._families import Family
+from dither.posterior._network import LIKELIHOOD, MODEL, Network, persistent_buffers, prefixed
+
+
+def describe(network: Network, likelihood: Any, components: list[Component]) -> dict[str, Any]:
+    return {
+        "shapes": shapes(network.module),
+        "trained": network.trained,
+        "frozen_fingerprint": network.fingerprint,
+        "likelihood": describe_likelihood(likelihood),
+        "chains": [describe_component(component) for component in components],
+    }
+
+
+def rebuild(
+    tree: dict[str, Any], path: Any, model: nn.Module, likelihood: Any, family: Any
+) -> tuple[Network, Any, list[Component]]:
+    _check_architecture(path, tree["shapes"], shapes(model))
+    network = Network(model, tree["trained"])
+    if network.fingerprint != tree["frozen_fingerprint"]:
+        raise FileError(
+            f"{path} was trained with other frozen weights than this model has (its fingerprint differs). "
+            f"The file does not hold them: load them into the model first, in the same dtype. They are "
+            f"{_some(list(network.frozen))}."
+        )
+    components = [rebuild_component(chain, path, family) for chain in tree["chains"]]
+    return network, _rebuild_likelihood(tree, path, likelihood), components
+
+
+def shapes(model: nn.Module) -> dict[str, list[int]]:
+    tensors = prefixed(MODEL, [*model.named_parameters(), *persistent_buffers(model)])
+    return {name: list(value.shape) for name, value in tensors.items()}
+
+
+def _check_architecture(path: Any, saved: dict[str, list[int]], given: dict[str, list[int]]) -> None:
+    problems = [
+        f"{name.removeprefix(MODEL)!r} has shape {tuple(shape)} in the file and {tuple(given[name])} in the model"
+        for name, shape in saved.items()
+        if given.get(name, shape) != shape
+    ][:3]
+    if missing := [name for name in saved if name not in given]:
+        problems.append(f"the model lacks {_some(missing)}")
+    if extra := [name for name in given if name not in saved]:
+        problems.append(f"the file lacks {_some(extra)}")
+    if problems:
+        raise FileError(f"{path} was saved for another architecture: {'; '.join(problems)}.")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(repr(name.removeprefix(MODEL)) for name in names[:3]) + more
+
+
+def describe_component(component: Component) -> dict[str, Any]:
+    if isinstance(component, Draws):
+        return {
+            "kind": "draws",
+            "fixed": component.fixed,
+            "draws": component.draws,
+            "weights": component.weights,
+        }
+    return {
+        "kind": "mean_field",
+        "fixed": component.fixed,
+        "mean": component.mean,
+        "rho": component.rho,
+        "family": component.family.describe(),
+    }
+
+
+def rebuild_component(chain: dict[str, Any], path: Any, family: Any) -> Component:
+    if chain["kind"] == "draws":
+        return Draws(chain["fixed"], chain["draws"], chain["weights"])
+    if chain["family"] is None and family is None:
+        raise FileError(f"{path} uses a family of your own, which a file cannot hold. Pass it as family=.")
+    shape = Family(family) if chain["family"] is None else Family.from_description(chain["family"])
+    return MeanField(chain["fixed"], chain["mean"], chain["rho"], shape)
+
+
+def describe_likelihood(likelihood: Any) -> dict[str, Any] | None:
+    if likelihood is None:
+        return None
+    for name, kind in likelihoods._BY_NAME.items():
+        if type(likelihood) is kind:
+            return {"name": name, "arguments": likelihood._arguments()}
+    return {"own_class": type(likelihood).__name__}
+
+
+def _rebuild_likelihood(tree: dict[str, Any], path: Any, given: Any) -> Any:
+    saved = tree["likelihood"]
+    if given is None and saved is None:
+        return None
+    if given is None and "own_class" in saved:
+        raise FileError(
+            f"{path} uses your own likelihood, {saved['own_class']}, and a file holds no code. Pass one to "
+            "load() as likelihood=."
+        )
+    if given is None:
+        return likelihoods._BY_NAME[saved["name"]](**saved["arguments"])
+
+    likelihood = copy.deepcopy(likelihoods._resolve(given))
+    chain = tree["chains"][0]
+    learned = {
+        name for name in (*chain["fixed"], *chain.get("draws", [{}])[0]) if name.startswith(LIKELIHOOD)
+    }
+    parts = likelihood if isinstance(likelihood, nn.Module) else nn.Module()
+    has = prefixed(LIKELIHOOD, [*parts.named_parameters(), *persistent_buffers(parts)])
+    if not {name for name, value in has.items() if value.requires_grad} <= learned <= set(has):
+        raise FileError(
+            f"The likelihood given has the parameters {sorted(has)}, but {path} holds {sorted(learned)}."
+        )
+    return likelihood

@@ -1,0 +1,127 @@
+"""A posterior's private copy of the model, through which it runs its draws."""
+
+import copy
+import hashlib
+import threading
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither.errors import InputError, StateError
+from dither.posterior._arguments import Arguments
+from dither.posterior._components import Values
+
+MODEL, LIKELIHOOD = "model.", "likelihood."
+
+
+class Network:
+    """Shares the frozen weights with the user's module. Each draw supplies the other values."""
+
+    def __init__(self, model: nn.Module, trained: Collection[str]) -> None:
+        """`trained` has the names of the parameters that the posterior covers, with their prefix."""
+        self.module = copy_sharing_parameters(model).eval().requires_grad_(False)
+        parameters = prefixed(MODEL, self.module.named_parameters())
+        self.trained = [name for name in parameters if name in trained]
+        self.frozen = {name: value for name, value in parameters.items() if name not in trained}
+        self.fingerprint = fingerprint(self.frozen)
+        self._versions = self._frozen_versions()
+        self._lock = threading.Lock()
+
+    def run(self, draws: Iterable[Values], arguments: Arguments, batch_size: int | None) -> Tensor:
+        """The outputs of each draw, stacked."""
+        self._check_frozen()
+        rows = arguments.rows
+        size = batch_size if batch_size and rows > batch_size else None
+        batches = (
+            [arguments.take(slice(at, at + size)) for at in range(0, rows, size)] if size else [arguments]
+        )
+        outputs = []
+        with self._lock, torch.no_grad():
+            tensors = prefixed(MODEL, [*self.module.named_parameters(), *self.module.named_buffers()])
+            like = tensors[self.trained[0]] if self.trained else next(iter(tensors.values()))
+            for values in draws:
+                for name, value in values.items():
+                    if name in tensors:
+                        # A copy of each buffer, since some modules write to theirs even in eval mode.
+                        is_buffer = not isinstance(tensors[name], nn.Parameter)
+                        tensors[name].data = value.to(tensors[name], copy=is_buffer)
+                torch.clear_autocast_cache()
+                parts = [batch.to(like).call(self.module) for batch in batches]
+                if size and any(part.shape[:1] != (b.rows,) for part, b in zip(parts, batches, strict=True)):
+                    raise InputError(
+                        "The model's outputs do not have one row for each input row, so the inputs cannot "
+                        "be split into batches. Pass batch_size=None."
+                    )
+                outputs.append(torch.cat(parts) if size else parts[0].clone())
+        return torch.stack(outputs)
+
+    def _frozen_versions(self) -> list[int]:
+        return [value._version for value in self.frozen.values()]
+
+    def _check_frozen(self) -> None:
+        if self._frozen_versions() == self._versions:
+            return
+        if fingerprint(self.frozen) != self.fingerprint:
+            raise StateError(
+                "The module's frozen weights have changed since this posterior was taken, and it shares "
+                "them. Restore them, or give them to the optimizer in a group with point=True."
+            )
+        self._versions = self._frozen_versions()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def copy_sharing_parameters(module: nn.Module) -> nn.Module:
+    """A copy with its own buffers and Parameter objects, which share their memory with the original's."""
+    memo: dict[int, Any] = {}
+    for name, parameter in module.named_parameters():
+        if isinstance(parameter, nn.parameter.UninitializedParameter):
+            raise InputError(
+                f"The lazy parameter {name!r} has no shape yet. Run one batch through the model."
+            )
+        memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+    for part in module.modules():
+        # Activations that a module keeps from its last forward pass cannot be copied with their graph.
+        for value in (*vars(part).values(), *part.buffers(recurse=False)):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    try:
+        return copy.deepcopy(module, memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"dither works on a copy of the model, but copy.deepcopy failed on it: {error}"
+        ) from error
+
+
+def prefixed(prefix: str, named: Iterable[tuple[str, Tensor]]) -> Values:
+    return {prefix + name: value for name, value in named}
+
+
+def unprefixed(prefix: str, values: Mapping[str, Tensor]) -> Values:
+    return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Those in `state_dict()`. The others are caches, which the module makes for itself."""
+    transient = {
+        id(part._buffers.get(name)) for part in module.modules() for name in part._non_persistent_buffers_set
+    }
+    return [(name, buffer) for name, buffer in module.named_buffers() if id(buffer) not in transient]
+
+
+def fingerprint(values: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, value in sorted(values.items()):
+        digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
+        if value.numel():
+            flat = value.detach().cpu().to_dense().flatten()
+            if flat.stride(0) != 1:
+                flat = flat.clone(memory_format=torch.contiguous_format)
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,158 @@
+"""Predictions: the mixture over draws, with its uncertainty split into noise and ignorance."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributions
+
+from dither import _checks
+from dither.likelihoods import Bernoulli, Categorical, Likelihood
+from dither.posterior._mixture import Mixture
+
+
+class Prediction:
+    """What any likelihood gives: `log_prob`, the raw `outputs` of each draw, and the `draw_weights`."""
+
+    def __init__(self, outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any]) -> None:
+        self.outputs = outputs
+        self.draw_weights = draw_weights.to(outputs)
+        self._likelihoods = likelihoods
+
+    @torch.no_grad()
+    def log_prob(self, y: Any) -> Tensor:
+        """The log-density of each row's targets under the mixture."""
+        terms = self._log_probs(_checks.tensor("y", y))
+        rows = terms.flatten(2).sum(2) if terms.ndim > 2 else terms
+        return torch.logsumexp(rows + self.draw_weights.to(rows).log()[:, None], dim=0).to(self.outputs)
+
+    def _log_probs(self, y: Tensor) -> Tensor:
+        """Shape (draws, rows, ...). `nll` gives only a mean, so it sees the rows one at a time."""
+        y = _checks.finite("y", _checks.matched(y, (self.outputs.shape[1], *y.shape[1:])))
+        y = y.to(self.outputs) if y.is_floating_point() else y.to(self.outputs.device)
+        return torch.stack(
+            [
+                -torch.stack(
+                    [likelihood.nll(*row).mean() for row in zip(outputs[:, None], y[:, None], strict=True)]
+                )
+                for outputs, likelihood in zip(self.outputs, self._likelihoods, strict=True)
+            ]
+        )
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(rows={self.outputs.shape[1]}, draws={len(self.outputs)})"
+
+
+class Classification(Prediction):
+    """`probs` and `label`, and in nats `entropy` = `aleatoric` + `epistemic`.
+
+    Under a Bernoulli likelihood `probs` is the probability of a 1, and every field is per label.
+    """
+
+    def __init__(
+        self, outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any], logits: Tensor, binary: bool
+    ) -> None:
+        super().__init__(outputs, draw_weights, likelihoods)
+        self._binary = binary
+        self._log_classes = (
+            torch.stack([F.logsigmoid(-logits), F.logsigmoid(logits)], -1)
+            if binary
+            else logits.log_softmax(-1)
+        )
+        per_draw = self._log_classes.exp()
+        classes = torch.tensordot(self.draw_weights, per_draw, dims=1).clamp(max=1)
+        self.probs = classes[..., 1] if binary else classes
+        self.label = classes.argmax(-1)
+        self.entropy = torch.special.entr(classes).sum(-1)
+        aleatoric = torch.tensordot(self.draw_weights, torch.special.entr(per_draw).sum(-1), dims=1)
+        self.aleatoric = torch.minimum(aleatoric, self.entropy)
+        self.epistemic = self.entropy - self.aleatoric
+
+    def _log_probs(self, y: Tensor) -> Tensor:
+        labels = Categorical._labels(y, self._log_classes.shape[1:]).to(self.outputs.device)
+        index = labels.clamp(min=0).expand(len(self.outputs), *labels.shape)[..., None]
+        return torch.where(labels >= 0, self._log_classes.gather(-1, index)[..., 0], 0)
+
+
+class Regression(Prediction):
+    """`mean` and `std`, with `std`² = `aleatoric_std`² + `epistemic_std`²; quantiles and intervals."""
+
+    def __init__(
+        self,
+        outputs: Tensor,
+        draw_weights: Tensor,
+        likelihoods: Sequence[Any],
+        parts: Sequence[distributions.Distribution],
+        target_shape: Sequence[int] | None,
+    ) -> None:
+        super().__init__(outputs, draw_weights, likelihoods)
+        self._mixture = Mixture(parts, draw_weights)
+        self._shape = _as_trained(self._mixture.shape, target_shape)
+        mean, noise, ignorance = self._mixture.moments()
+        self.mean = self._field(mean)
+        self.std = self._field((noise + ignorance).sqrt())
+        self.aleatoric_std = self._field(noise.sqrt())
+        self.epistemic_std = self._field(ignorance.sqrt())
+
+    def quantile(self, q: float | Sequence[float] | Tensor) -> Tensor:
+        """The mixture's quantile for each target. Several levels stack on a leading axis."""
+        levels = _checks.tensor("q", q)
+        if levels.ndim:
+            return torch.stack([self.quantile(level) for level in levels.tolist()])
+        return self._field(self._mixture.quantile(_checks.number("q", q, above=0, below=1)))
+
+    def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
+        """The low and high ends of the central interval that holds this much probability."""
+        tail = (1 - _checks.number("level", level, above=0, below=1)) / 2
+        return self.quantile(tail), self.quantile(1 - tail)
+
+    def _field(self, values: Tensor) -> Tensor:
+        return values.reshape(self._shape).to(self.outputs)
+
+    def _targets(self, y: Any) -> Tensor:
+        check = (
+            self._likelihoods[0]._targets if isinstance(self._likelihoods[0], Likelihood) else _checks.matched
+        )
+        return check(y, self._mixture.shape).cpu().double()
+
+    def _log_probs(self, y: Tensor) -> Tensor:
+        return self._mixture.parts.log_prob(self._targets(y))
+
+    def _crps(self, y: Any) -> Tensor:
+        return self._field(self._mixture.crps(self._targets(y)))
+
+
+@torch.no_grad()
+def predict(
+    outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any], target_shape: Sequence[int] | None
+) -> Any:
+    """`likelihoods` has an entry for each draw, since a noise level is drawn with the weights."""
+    if outputs.dtype in (torch.float16, torch.bfloat16):
+        outputs = outputs.float()
+    common = outputs, draw_weights, likelihoods
+    if getattr(type(likelihoods[0]), "distribution", Likelihood.distribution) is Likelihood.distribution:
+        return Prediction(*common)
+    classify = functools.partial(Classification, *common)
+    if type(likelihoods[0]) is Categorical:
+        Categorical._check_classes(outputs[0])
+        return classify(outputs, binary=False)
+    if type(likelihoods[0]) is Bernoulli:
+        return classify(
+            outputs.reshape(len(outputs), *_as_trained(outputs.shape[1:], target_shape)), binary=True
+        )
+    parts = [likelihood.distribution(drawn) for likelihood, drawn in zip(likelihoods, outputs, strict=True)]
+    if isinstance(parts[0], distributions.Categorical | distributions.Bernoulli):
+        logits = torch.stack([part.logits for part in parts])
+        return classify(logits, binary=isinstance(parts[0], distributions.Bernoulli))
+    return Regression(*common, parts, target_shape)
+
+
+def _as_trained(shape: Sequence[int], target_shape: Sequence[int] | None) -> tuple[int, ...]:
+    """Fields take the shape of the training targets, so that `p.mean - y` cannot broadcast."""
+    if target_shape is not None:
+        trained = (shape[0], *target_shape)
+        if trained == (*shape, 1) or tuple(shape) == (*trained, 1):
+            return trained
+    return tuple(shape)

@@ -1,0 +1,1 @@
+"""The training loop behind `dither.fit`. Private."""

@@ -1,0 +1,164 @@
+"""One chain of a fit: an ordinary training loop that can stop after any step and go on exactly."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither.errors import InputError
+from dither.optim._base import PosteriorOptimizer
+from dither.optim._bayes_by_backprop import BayesByBackprop
+from dither.posterior._arguments import cast
+from dither.training._data import Batch, Source
+from dither.training._plan import Plan
+from dither.training._start import set_training_mode
+
+_MOST_REPORTS = 100
+_VALIDATION_BATCH = 1024
+
+
+class Chain:
+    def __init__(
+        self, index: int, seed: int, module: nn.Module, optimizer: PosteriorOptimizer, plan: Plan
+    ) -> None:
+        self.index, self.module, self.optimizer = index, module, optimizer
+        self.likelihood: Any = optimizer.likelihood
+        self.history: list[dict[str, float]] = []
+        self.step = 0
+        self._seed, self._plan = seed, plan
+        self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
+        self._nll_sum, self._nll_rows = 0.0, 0
+        self._loader_state: Tensor | None = None
+        self._resumed_generators: list[Tensor] | None = None
+
+    def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
+        """Yields after each step, with whether it ended an epoch."""
+        plan = self._plan
+        self._set_mode(training=True)
+        while self.step < plan.steps:
+            epoch, done = divmod(self.step, plan.batches)
+            for batch in self._epoch(data, epoch, done):
+                self._train_on(batch)
+                self.step += 1
+                if self.step % plan.batches == 0:
+                    break
+                yield False
+            else:
+                raise InputError(
+                    f"Epoch {epoch + 1} ended early: the DataLoader gave fewer than {plan.batches} batches."
+                )
+            if (
+                epoch + 1
+            ) * _MOST_REPORTS // plan.epochs > epoch * _MOST_REPORTS // plan.epochs or epoch == 0:
+                self._report(epoch + 1, validation)
+            self._note_loader(data)
+            yield True
+
+    def state(self) -> dict[str, Any]:
+        trained = {name for name, tensor in self.module.named_parameters() if tensor.requires_grad}
+        kept = trained | {name for name, _ in self.module.named_buffers()}
+        return {
+            "step": self.step,
+            "model": {name: value for name, value in self.module.state_dict().items() if name in kept},
+            "likelihood": self.likelihood.state_dict() if isinstance(self.likelihood, nn.Module) else {},
+            "optimizer": self.optimizer.state_dict(),
+            "history": self.history,
+            "nll": [self._nll_sum, self._nll_rows],
+            "loader": self._loader_state,
+            "generators": [generator.get_state() for generator in self._generators()],
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state["model"], strict=False)
+        if isinstance(self.likelihood, nn.Module):
+            self.likelihood.load_state_dict(state["likelihood"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.step, self.history, self._loader_state = state["step"], state["history"], state["loader"]
+        self._nll_sum, self._nll_rows = state["nll"]
+        self._resumed_generators = state["generators"] if self.step % self._plan.batches else None
+
+    def _generators(self) -> list[torch.Generator]:
+        """Those that shuffling and dropout draw on."""
+        device = self._like.device
+        return [
+            torch.default_generator,
+            *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
+        ]
+
+    def _note_loader(self, data: Source) -> None:
+        if (generator := data.generator()) is not None:
+            self._loader_state = generator.get_state()
+
+    def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[Batch]:
+        for generator in self._generators():
+            generator.manual_seed(self._seed + epoch)
+        if (own := data.generator()) is not None and self._loader_state is not None:
+            own.set_state(self._loader_state)
+        self._note_loader(data)
+        # To resume within an epoch, replay its order up to the last batch done, then restore the generators.
+        batches = data.batches(self._plan.batch_size, shuffle=True, skip=max(done - 1, 0))
+        if self._resumed_generators is not None:
+            next(batches)
+            for generator, state in zip(self._generators(), self._resumed_generators, strict=False):
+                generator.set_state(state)
+            self._resumed_generators = None
+        return batches
+
+    def _train_on(self, batch: Batch) -> None:
+        optimizer = self.optimizer
+        for parameter in optimizer.state:
+            parameter.grad = None
+        for draw in range(self._plan.draws_per_step):
+            if draw and isinstance(optimizer, BayesByBackprop):
+                optimizer.accumulate()
+            loss = self._nll(batch)
+            loss.backward()
+            self._nll_sum += loss.item() * len(batch[1])
+            self._nll_rows += len(batch[1])
+        optimizer.step()
+
+    def _nll(self, batch: Batch) -> Tensor:
+        x, y = batch
+        outputs = x.to(self._like).call(self.module)
+        # Targets keep at least float32, whatever the model computes in.
+        y = cast(y, outputs) if outputs.element_size() >= 4 else y.to(outputs.device)
+        loss = self.likelihood.nll(outputs, y)
+        return loss.mean() if loss.ndim else loss
+
+    def _report(self, epoch: int, validation: Source | None) -> None:
+        entry = {
+            "chain": self.index,
+            "epoch": epoch,
+            "step": self.step,
+            "nll": self._nll_sum / self._nll_rows,
+        }
+        self._nll_sum, self._nll_rows = 0.0, 0
+        if isinstance(self.optimizer, BayesByBackprop):
+            entry["kl"] = self.optimizer.kl_divergence() / self.optimizer.num_data
+        if validation is not None:
+            with self._evaluating():
+                scores = [
+                    (self._nll(batch).item(), len(batch[1]))
+                    for batch in validation.batches(_VALIDATION_BATCH)
+                ]
+            entry["validation_nll"] = sum(nll * rows for nll, rows in scores) / sum(
+                rows for _, rows in scores
+            )
+        self.history.append(entry)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._set_mode(training=False)
+        with torch.no_grad():
+            yield
+        self._set_mode(training=True)
+
+    def _set_mode(self, *, training: bool) -> None:
+        if training:
+            set_training_mode(self.module)
+        else:
+            self.module.eval()
+        if isinstance(self.likelihood, nn.Module):
+            self.likelihood.train(training)

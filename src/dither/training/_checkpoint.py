@@ -1,0 +1,83 @@
+"""When and how `fit` writes its checkpoint, and how Ctrl-C waits for it."""
+
+import contextlib
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dither.errors import FileError
+from dither.posterior import _archive
+
+# Waiting this many times as long as the last write took keeps checkpoints to about 5% of a run.
+_WORK_TO_WRITE = 20
+_SECONDS_WITHIN_AN_EPOCH = 30.0
+
+
+class Checkpoint:
+    def __init__(self, path: _archive.PathLike) -> None:
+        self._path = Path(path).expanduser()
+        if self._path.is_dir():
+            raise FileError(f"checkpoint={str(path)!r} is a folder. Give the name of a file.")
+        self.saved: dict[str, Any] | None = _archive.read(path, "checkpoint") if self._path.exists() else None
+        self._run: dict[str, Any] = {}
+        self._written, self._cost = time.monotonic(), 0.0
+
+    def belongs_to(self, run: dict[str, Any]) -> None:
+        """Refuses to resume, or to overwrite, the checkpoint of a run with other settings."""
+        self._run = json.loads(json.dumps(run))
+        if self.saved is None:
+            return
+        before = self.saved["run"]
+        differences = [
+            f"{key} differs"
+            if key in ("data", "model")
+            else f"{key} was {before.get(key)}, and is now {self._run.get(key)}"
+            for key in before | self._run
+            if before.get(key) != self._run.get(key)
+        ]
+        if differences:
+            raise FileError(
+                f"{self._path} is the checkpoint of another run: {'; '.join(differences)}. Repeat the first "
+                "call to resume it, or name another file. To train a finished run further, pass its "
+                "posterior as start=."
+            )
+
+    def is_due(self, *, epoch_ended: bool) -> bool:
+        wait = max(_WORK_TO_WRITE * self._cost, 0.0 if epoch_ended else _SECONDS_WITHIN_AN_EPOCH)
+        return time.monotonic() - self._written >= wait
+
+    def write(self, state: dict[str, Any]) -> None:
+        began = time.monotonic()
+        _archive.write(self._path, "checkpoint", state | {"run": self._run})
+        self._written = time.monotonic()
+        self._cost = self._written - began
+
+
+@contextlib.contextmanager
+def deferred_interrupt(*, enabled: bool) -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C into a flag, so that the step can end and be saved. A second one stops at once."""
+    requested = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if (
+        not enabled
+        or previous is not signal.default_int_handler
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        yield requested
+        return
+
+    def request(*_arguments: Any) -> None:
+        requested.set()
+        signal.signal(signal.SIGINT, previous)
+
+    signal.signal(signal.SIGINT, request)
+    try:
+        yield requested
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if requested.is_set():
+        raise KeyboardInterrupt

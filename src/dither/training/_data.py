@@ -1,0 +1,151 @@
+"""The forms that training data comes in, behind one interface."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data as torch_data
+
+from dither import _checks
+from dither.errors import InputError
+from dither.posterior._arguments import Arguments, take_rows
+from dither.posterior._network import fingerprint
+
+Batch = tuple[Arguments, Tensor]
+_TARGET_KEYS = ("labels", "label", "y", "target")
+
+
+class Source:
+    """Shuffling draws on torch's global generator, which the chain seeds for each epoch."""
+
+    rows: int
+    own_batch_size: int | None = None
+
+    def num_batches(self, batch_size: int) -> int:
+        return math.ceil(self.rows / batch_size)
+
+    def batches(self, batch_size: int, *, shuffle: bool = False, skip: int = 0) -> Iterator[Batch]:
+        """Of nearly equal size: a small last batch would give one very noisy step an epoch."""
+        count = self.num_batches(batch_size)
+        order = torch.randperm(self.rows) if shuffle and count > 1 else None
+        for position in range(skip, count):
+            part = slice(position * self.rows // count, (position + 1) * self.rows // count)
+            yield self._take(part if order is None else order[part])
+
+    def head(self, rows: int) -> Batch:
+        """About this many rows, spread evenly over the data."""
+        return self._take(torch.linspace(0, self.rows - 1, min(rows, self.rows), dtype=torch.float64).long())
+
+    def identity(self) -> str:
+        """What a checkpoint remembers of the data."""
+        return f"{self.rows} rows"
+
+    def generator(self) -> torch.Generator | None:
+        """One that the data shuffles with instead of the global one."""
+        return None
+
+    def _take(self, index: slice | Tensor) -> Batch:
+        raise NotImplementedError
+
+
+class _Tensors(Source):
+    def __init__(self, x: Any, y: Any) -> None:
+        self._x, self._y = _checked(x, y)
+        self.rows = len(self._y)
+
+    def identity(self) -> str:
+        return fingerprint(self._x.tensors() | {"y": self._y})
+
+    def _take(self, index: slice | Tensor) -> Batch:
+        if isinstance(index, slice) and index == slice(0, self.rows):
+            return self._x, self._y
+        return self._x.take(index), take_rows(self._y, index)
+
+
+class _Dataset(Source):
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.rows = dataset, len(dataset)
+
+    def _take(self, index: slice | Tensor) -> Batch:
+        rows = range(self.rows)[index] if isinstance(index, slice) else index.tolist()
+        return _split(torch_data.default_collate([self._dataset[row] for row in rows]))
+
+
+class _Loader(Source):
+    def __init__(self, loader: torch_data.DataLoader[Any]) -> None:
+        self._loader = loader
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        rows = getattr(sampler, "indices", loader.dataset)
+        if isinstance(rows, Sized) and loader.batch_sampler is not None:
+            self.rows, self._count = len(rows), len(loader)
+        else:
+            sizes = [len(_split(batch)[1]) for batch in loader]
+            self.rows, self._count = sum(sizes), len(sizes)
+        if self.rows and not self._count:
+            raise InputError(f"The DataLoader gives no batch: drop_last=True drops all {self.rows} rows.")
+        self.own_batch_size = loader.batch_size or math.ceil(self.rows / max(self._count, 1))
+
+    def num_batches(self, batch_size: int) -> int:
+        return self._count
+
+    def batches(self, batch_size: int, *, shuffle: bool = False, skip: int = 0) -> Iterator[Batch]:
+        return map(_split, itertools.islice(self._loader, skip, None))
+
+    def head(self, rows: int) -> Batch:
+        generator = self.generator()
+        state = None if generator is None else generator.get_state()
+        x, y = next(self.batches(rows))
+        if generator is not None and state is not None:
+            generator.set_state(state)
+        return x.take(slice(0, rows)), y[:rows]
+
+    def generator(self) -> torch.Generator | None:
+        return self._loader.generator
+
+
+def as_source(data: Any, name: str, batch_size: int | None = None) -> Source:
+    source: Source
+    if isinstance(data, torch_data.DataLoader):
+        source = _Loader(data)
+    elif isinstance(data, torch_data.IterableDataset):
+        source = _Loader(torch_data.DataLoader(data, batch_size=batch_size or 128))
+    elif type(data) is torch_data.TensorDataset and len(data.tensors) > 1:
+        source = _Tensors(data.tensors[:-1], data.tensors[-1])
+    elif isinstance(data, tuple | list) and len(data) == 2:
+        source = _Tensors(*data)
+    elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not _is_array_or_record(data):
+        source = _Dataset(data)
+    else:
+        raise InputError(
+            f"{name} must be a pair (x, y), a Dataset or a DataLoader, got a {type(data).__name__}."
+        )
+    if not source.rows:
+        raise InputError(f"{name} has no rows.")
+    return source
+
+
+def _is_array_or_record(data: Any) -> bool:
+    return hasattr(data, "__array__") or isinstance(data, str | tuple | Mapping)
+
+
+def _split(batch: Any) -> Batch:
+    if isinstance(batch, Mapping):
+        for key in _TARGET_KEYS:
+            if key in batch:
+                return _checked({name: value for name, value in batch.items() if name != key}, batch[key])
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        return _checked(batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1])
+    raise InputError(
+        f"A batch must be (x, y), or a dict with its targets under one of {', '.join(_TARGET_KEYS)}. "
+        f"Got a {type(batch).__name__}."
+    )
+
+
+def _checked(x: Any, y: Any) -> Batch:
+    arguments, targets = Arguments.of(x).checked(), _checks.finite("y", _checks.tensor("y", y)).detach()
+    if targets.shape[:1] != (arguments.rows,):
+        raise InputError(f"x has {arguments.rows} rows, but y has shape {tuple(targets.shape)}.")
+    return arguments, targets
