@@ -41,11 +41,14 @@ class AdamRates(NamedTuple):
     eps: float
 
 
+# Leaves the weights and the moments as they are.
+STANDSTILL = AdamRates(step_size=0.0, beta1=1.0, beta2=1.0, debias=1.0, eps=1.0)
+
+
 class Scan(NamedTuple):
-    """Returns the sums of squares of the weights and of the gradient."""
+    """Returns the sum of squares."""
 
     weights: Tensor
-    gradient: Tensor | None
 
 
 class Fill(NamedTuple):
@@ -89,7 +92,7 @@ class Draw(NamedTuple):
 class Variational(NamedTuple):
     """Bayes by Backprop. `weights` holds the draw made with `noise`, and gets the one of `next_noise`.
 
-    With `draws` = 0 the gradients are only added to the sums. Otherwise Adam takes their mean over that
+    With `draws` = 0 and `rates` = STANDSTILL the gradients are only added to the sums. Otherwise Adam takes their mean over that
     many draws.
     """
 

@@ -30,9 +30,8 @@ def drift(job: Any, at: Tensor) -> Tensor:
     return prior_part if job.gradient is None else job.gradient + prior_part
 
 
-def scan(job: jobs.Scan) -> tuple[Tensor, ...]:
-    gradient = job.weights.new_zeros(()) if job.gradient is None else job.gradient
-    return torch.linalg.vector_norm(job.weights) ** 2, torch.linalg.vector_norm(gradient) ** 2
+def scan(job: jobs.Scan) -> Tensor:
+    return torch.linalg.vector_norm(job.weights) ** 2
 
 
 def adam(job: jobs.Adam) -> None:
@@ -40,12 +39,12 @@ def adam(job: jobs.Adam) -> None:
     job.weights.sub_(move * (1 + job.growth * job.weights.abs()))
 
 
-def langevin(job: jobs.Langevin) -> tuple[Tensor, ...]:
+def langevin(job: jobs.Langevin) -> Tensor:
     move = -job.lr * drift(job, job.weights) + job.noise_std * noise_like(job.weights, job.noise)
     if job.velocity is not None:
         move = job.velocity.mul_(1 - job.friction).add_(move)
     job.weights.add_(move)
-    return (move.square().sum(),)
+    return move.square().sum()
 
 
 def draw(job: jobs.Draw) -> None:
@@ -83,7 +82,7 @@ def _adam_move(gradient: Tensor, first: Tensor, second: Tensor, rates: jobs.Adam
     return rates.step_size * first / (second.sqrt() * rates.debias + rates.eps)
 
 
-RULES: dict[type, Callable[[Any], tuple[Tensor, ...] | None]] = {
+RULES: dict[type, Callable[[Any], Tensor | None]] = {
     jobs.Scan: scan,
     jobs.Adam: adam,
     jobs.Langevin: langevin,

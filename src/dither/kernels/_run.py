@@ -1,6 +1,7 @@
 """Runs jobs: fused on a CPU, in plain torch elsewhere."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,30 +9,30 @@ import torch
 from dither.kernels import _plain
 
 
-def run(jobs: Sequence[Any], *, fused: bool = True) -> list[list[float]]:
-    """Carries out the jobs in place, and returns the sums that each reports."""
-    batches: dict[tuple[type, torch.device, torch.dtype], list[int]] = {}
-    for position, job in enumerate(jobs):
-        batches.setdefault((type(job), job.weights.device, job.weights.dtype), []).append(position)
+def run(jobs: Sequence[Any], *, fused: bool = True) -> list[float]:
+    """Carries out the jobs in place, and returns the sum that each reports, or 0."""
+    kinds = [(type(job), job.weights.dtype, job.weights.is_cpu or job.weights.device) for job in jobs]
+    distinct = set(kinds)
+    if len(distinct) == 1:
+        return _fused_launcher()(jobs) if fused and jobs[0].weights.is_cpu else _run_plain(jobs)
+    sums = {
+        kind: iter(run([job for job, own in zip(jobs, kinds, strict=True) if own == kind], fused=fused))
+        for kind in distinct
+    }
+    return [next(sums[kind]) for kind in kinds]
 
-    sums: list[list[float]] = [[]] * len(jobs)
-    for (_, device, _), positions in batches.items():
-        batch = [jobs[position] for position in positions]
-        if fused and device.type == "cpu":
-            # Imported here so that Numba loads at the first step, and never for a GPU model.
-            from dither.kernels.fused._launch import launch
 
-            results = launch(batch)
-        else:
-            results = _run_plain(batch)
-        for position, result in zip(positions, results, strict=True):
-            sums[position] = result
-    return sums
+@functools.cache
+def _fused_launcher() -> Callable[[Sequence[Any]], list[float]]:
+    # Imported here so that Numba loads at the first step, and never for a GPU model.
+    from dither.kernels.fused._launch import launch
+
+    return launch
 
 
 @torch.no_grad()
-def _run_plain(batch: Sequence[Any]) -> list[list[float]]:
+def _run_plain(batch: Sequence[Any]) -> list[float]:
     rule = _plain.RULES[type(batch[0])]
-    reported = [torch.stack(sums) for job in batch if (sums := rule(job))]
+    reported = [total for job in batch if (total := rule(job)) is not None]
     # One transfer for the whole batch, so the host waits on the device once.
-    return torch.stack(reported).tolist() if reported else [[]] * len(batch)
+    return torch.stack(reported).tolist() if reported else [0.0] * len(batch)

@@ -1,6 +1,8 @@
 """What the optimizers share: groups, priors, the checks before a step, checkpoints and the posterior."""
 
 import copy
+import functools
+import importlib
 import math
 import re
 from collections.abc import Callable
@@ -15,7 +17,7 @@ from dither.kernels._noise import derive_key
 from dither.optim._bound_prior import BoundPrior, check_prior
 from dither.optim._screen import OutsideClipping, Work, gradient_norms
 from dither.optim._selection import as_groups, select
-from dither.optim._slot import Slot
+from dither.optim._slot import Slot, publish
 from dither.optim._swap import release_holders
 from dither.posterior._components import Component, Values
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, persistent_buffers, prefixed
@@ -23,6 +25,25 @@ from dither.posterior._posterior import Posterior
 
 Schedule = Callable[[int], float]
 _STATE_VERSION = 1
+
+
+def _instrumented_on_demand(step: Any) -> Any:
+    """torch's wrapper for step hooks and the profiler costs as much as updating 100,000 weights.
+
+    So it runs only when one of them is in use.
+    """
+    instrumented = torch.optim.Optimizer.profile_hook_step(step)
+    torch_optimizer = importlib.import_module("torch.optim.optimizer")
+    # Should a later torch rename these, the default sends every call through the wrapper.
+    shared = [getattr(torch_optimizer, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post")]
+
+    @functools.wraps(step)
+    def choose(self: Any, *args: Any, **kwargs: Any) -> Any:
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks or any(shared)
+        return (instrumented if hooked or torch.autograd._profiler_enabled() else step)(self, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]
+    return choose
 
 
 class PosteriorOptimizer(torch.optim.Optimizer):
@@ -137,6 +158,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
             self._schedules[position] = schedule
         self._admit(slots)
 
+    @_instrumented_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the prior, the noise and the update, given the gradient of the batch's mean NLL."""
         loss = None
@@ -149,6 +171,14 @@ class PosteriorOptimizer(torch.optim.Optimizer):
             elif any(slot.parameter.grad is not None for slot in self._slots):
                 self._step()
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As in torch, whose own version spends longer on its profiler hooks than on the work."""
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for slot in self._slots:
+            slot.parameter.grad = None
 
     def posterior(self, likelihood: Any = None) -> Posterior:
         """A snapshot of the posterior so far. `predict` needs a likelihood, given here or to the optimizer."""
@@ -245,12 +275,13 @@ class PosteriorOptimizer(torch.optim.Optimizer):
                 work.slot.state["had_gradient"] = True
 
     def _finish(self, batch: list[Work]) -> None:
-        for work in batch:
-            work.slot.publish()
-        torch.clear_autocast_cache()
+        self._publish(batch)
         self._steps += 1
         for position, schedule in self._schedules.items():
             self.param_groups[position]["lr"] = float(schedule(self._steps))
+
+    def _publish(self, batch: list[Work]) -> None:
+        publish([work.slot for work in batch])
 
     def _named_parameters(self) -> Values:
         """Each tensor once, under the model's name for it if the likelihood is part of the model."""

@@ -23,8 +23,6 @@ from dither.posterior._components import MeanField
 from dither.posterior._families import Family
 from dither.posterior._network import LIKELIHOOD
 
-_NO_STEP = jobs.AdamRates(0.0, 0.0, 0.0, 0.0, 0.0)
-
 
 class Objective(NamedTuple):
     """`total` = `data` + `kl`, each in nats a row."""
@@ -134,8 +132,7 @@ class BayesByBackprop(PosteriorOptimizer):
         self._apply(batch, self._screen(batch)[1], draws=0)
         self._accumulated += 1
         self._swap.note_next_draw()
-        for slot in self._slots:
-            slot.parameter.grad = None
+        self.zero_grad()
 
     @torch.no_grad()
     def kl_divergence(self) -> float:
@@ -261,8 +258,9 @@ class BayesByBackprop(PosteriorOptimizer):
         self._apply(batch, clip, draws=self._accumulated + 1)
         self._drop_sums()
 
-    def _finish(self, batch: list[Work]) -> None:
-        super()._finish(batch)
+    def _publish(self, batch: list[Work]) -> None:
+        if len(self._slots) > len(self._swap.slots):
+            super()._publish([work for work in batch if "rho" not in work.slot.state])
         self._swap.note_next_draw()
 
     def _apply(self, batch: list[Work], clip: float, *, draws: int) -> None:
@@ -305,7 +303,7 @@ class BayesByBackprop(PosteriorOptimizer):
             exact_kl=self._uses_exact_kl(slot, kind == jobs.NORMAL, kind == jobs.FLAT),
             clip=clip,
             draws=draws,
-            rates=next_rates(work, work.group) if draws else _NO_STEP,
+            rates=next_rates(work, work.group) if draws else jobs.STANDSTILL,
             noise=self._swap.noise(slot),
             next_noise=self._swap.noise(slot, 1),
         )

@@ -12,7 +12,7 @@ from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._base import PosteriorOptimizer, Schedule, copies
 from dither.optim._draw_store import DrawStore, default_max_draws
-from dither.optim._screen import LARGEST_WEIGHTS, Work, refusal
+from dither.optim._screen import DIVERGED, LARGEST_WEIGHTS, Work, check_weights, refusal
 from dither.posterior._components import Draws
 from dither.schedules import Cyclical
 
@@ -33,6 +33,7 @@ class Sampler(PosteriorOptimizer):
         **shared: Any,
     ) -> None:
         self.temperature = temperature
+        self._last_move = 0.0
         self._burn_in = _checks.count("burn_in", burn_in, at_least=0)
         self._friction = _checks.number("friction", friction, at_least=0, at_most=1)
         self._gradient_variance = _checks.number("gradient_variance", gradient_variance, at_least=0)
@@ -53,16 +54,19 @@ class Sampler(PosteriorOptimizer):
         self._temperature = _checks.number("temperature", value, at_least=0)
 
     def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
+        if not self._last_move < LARGEST_WEIGHTS:
+            check_weights(batch, self._steps + 1)
         for work, norm in zip(batch, norms, strict=True):
             if (length := work.group["lr"] * clip * norm) > LARGEST_WEIGHTS:
                 raise refusal(
                     self._steps + 1,
                     work.slot,
                     f"it would move {{}} by {length:.1e}",
-                    "The run has diverged: lower lr.",
+                    DIVERGED,
                 )
         temperature = 0.0 if self._explores(self._steps) else self._temperature
-        run([self._job(work, clip, temperature) for work in batch], fused=self._fused)
+        moves = run([self._job(work, clip, temperature) for work in batch], fused=self._fused)
+        self._last_move = math.sqrt(sum(moves))
         self._count(batch, clip)
 
     def _job(self, work: Work, clip: float, temperature: float) -> jobs.Langevin:

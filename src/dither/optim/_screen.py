@@ -16,6 +16,7 @@ from dither.optim._slot import Slot
 LARGEST_WEIGHTS = 1e12
 _LARGEST_GRADIENT = 1e18
 _SAME_NORM_STEPS = 5
+DIVERGED = "The run has diverged: lower lr."
 
 
 class Work(NamedTuple):
@@ -29,25 +30,26 @@ class Work(NamedTuple):
 
 
 def gradient_norms(batch: Sequence[Work], step: int, *, fused: bool) -> list[float]:
-    """Raises if a tensor's weights, gradient or prior would spoil the update."""
-    sums = run([jobs.Scan(work.weights, work.gradient) for work in batch], fused=fused)
-    for work, (weights, _) in zip(batch, sums, strict=True):
-        if not weights < LARGEST_WEIGHTS**2:
-            raise refusal(
-                step,
-                work.slot,
-                f"the weights of {{}} are {_fault(work.weights)}",
-                "The run has diverged: lower lr.",
-            )
-    for work, (_, gradient) in zip(batch, sums, strict=True):
-        if work.gradient is not None and not gradient < _LARGEST_GRADIENT**2:
+    """Raises if a tensor's gradient, or its prior's, would spoil the update."""
+    sums = iter(run([jobs.Scan(work.gradient) for work in batch if work.gradient is not None], fused=fused))
+    norms = [0.0 if work.gradient is None else math.sqrt(next(sums)) for work in batch]
+    for work, norm in zip(batch, norms, strict=True):
+        if work.gradient is not None and not norm < _LARGEST_GRADIENT:
+            check_weights(batch, step)
             advice = "Look for NaN in the batch; if there is none the run has diverged, so lower lr."
             raise refusal(step, work.slot, f"the gradient of {{}} is {_fault(work.gradient)}", advice)
         pull = work.prior.values
         if work.prior.kind == jobs.GIVEN and pull is not None and not pull.norm() < _LARGEST_GRADIENT:
             advice = "A prior must have a density at every value that the weights can reach."
             raise refusal(step, work.slot, f"the prior's gradient for {{}} is {_fault(pull)}", advice)
-    return [math.sqrt(gradient) for _, gradient in sums]
+    return norms
+
+
+def check_weights(batch: Sequence[Work], step: int) -> None:
+    """Costs a pass over the weights, so it is for when something already looks wrong."""
+    for work in batch:
+        if not work.weights.norm() < LARGEST_WEIGHTS:
+            raise refusal(step, work.slot, f"the weights of {{}} are {_fault(work.weights)}", DIVERGED)
 
 
 def refusal(step: int, slot: Slot, cause: str, advice: str) -> DivergenceError:

@@ -46,13 +46,6 @@ class Slot:
             weights.copy_(torch.where(kept, weights, self.parameter.detach()))
         return weights
 
-    def publish(self) -> None:
-        """To be called after a write to `weights()`, which autograd cannot see if a kernel made it."""
-        if "master" in self.state:
-            self.parameter.detach().copy_(self.state["master"])
-        else:
-            torch.autograd.graph.increment_version(self.parameter)
-
     def gradient(self) -> Tensor | None:
         gradient = self.parameter.grad
         if gradient is None:
@@ -102,3 +95,12 @@ class Slot:
         for key, value in self.state.items():
             if isinstance(value, Tensor):
                 self.state[key] = self.like_weights(value)
+
+
+def publish(slots: list[Slot]) -> None:
+    """To be called after writing to `weights()`. Autograd and autocast cannot see a kernel's writes."""
+    for slot in slots:
+        if "master" in slot.state:
+            slot.parameter.detach().copy_(slot.state["master"])
+    torch.autograd.graph.increment_version([slot.parameter for slot in slots])
+    torch.clear_autocast_cache()

@@ -15,7 +15,7 @@ from dither.errors import InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._hooks import Hook, PlainCopies
-from dither.optim._slot import Slot
+from dither.optim._slot import Slot, publish
 from dither.posterior._families import Family
 
 _attached: "weakref.WeakSet[WeightSwap]" = weakref.WeakSet()
@@ -56,8 +56,6 @@ class WeightSwap:
         if self.wants_draw != self.drawn:
             _outside_compilation(self.hold_mean if self.drawn else self.hold_draw)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def hold_draw(self) -> None:
         if self.released:
             raise StateError(
@@ -67,9 +65,10 @@ class WeightSwap:
         if self.drawn:
             self._check_untouched()
             return
-        self.read_mean()
-        run([self.draw_job(slot) for slot in self.slots], fused=self._fused)
-        self._publish_draw()
+        with torch.inference_mode(False), torch.no_grad():
+            self.read_mean()
+            run([self.draw_job(slot) for slot in self.slots], fused=self._fused)
+            self._publish_draw()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -118,14 +117,11 @@ class WeightSwap:
     def _write_mean(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.weights().detach().copy_(slot.state["mean"])
-            slot.publish()
-        torch.clear_autocast_cache()
+        publish(slots)
         self.drawn = False
 
     def _publish_draw(self) -> None:
-        for slot in self.slots:
-            slot.publish()
-        torch.clear_autocast_cache()
+        publish(self.slots)
         self.drawn = True
         self._versions = [slot.parameter._version for slot in self.slots]
 

@@ -108,8 +108,7 @@ class Chain:
 
     def _train_on(self, batch: Batch) -> None:
         optimizer = self.optimizer
-        for parameter in optimizer.state:
-            parameter.grad = None
+        optimizer.zero_grad()
         for draw in range(self._plan.draws_per_step):
             if draw and isinstance(optimizer, BayesByBackprop):
                 optimizer.accumulate()

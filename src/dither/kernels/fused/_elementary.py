@@ -1,73 +1,71 @@
 """exp, log, sine and softplus as branch-free polynomials, which LLVM can vectorise and libm's cannot."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import float32 as f32
 from numba import int32, types
 from numba.extending import overload
+from numpy.polynomial import Chebyshev, Polynomial
 
 from dither.kernels.fused._compile import OPTIONS, helper
-from dither.kernels.fused._intrinsics import bits_of, float_of
+from dither.kernels.fused._intrinsics import bits_of, float_of, polynomial
 
-ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
-_TINY = f32(1e-30)
+ZERO, HALF, ONE, TINY = f32(0), f32(0.5), f32(1), f32(1e-30)
 _ROOT_HALF_BITS = 0x3F3504F3
-# ln 2 in two parts, the first short enough to multiply exactly.
-_LN2_HEAD, _LN2_TAIL = f32(0.693359375), f32(math.log(2) - 0.693359375)
+# Adding this leaves a number's nearest integer in the low bits.
+_ROUNDER = f32(1.5 * 2**23)
+
+
+def _approximation(function: Callable[[Any], Any], degree: int, low: float, high: float) -> Any:
+    return polynomial(Chebyshev.interpolate(function, degree, [low, high]).convert(kind=Polynomial).coef)
+
+
+# What enters a gradient is good to 4e-7. What only shapes the noise is good to 2e-6.
+_exp2 = _approximation(np.exp2, 5, -0.5, 0.5)
+_log1p_ratio = _approximation(lambda x: np.log1p(x) / x, 7, 0, 1)
+_log1p_ratio_near_zero = _approximation(lambda x: np.log1p(x) / x, 6, 0.5**0.5 - 1, 2**0.5 - 1)
+_sine_ratio = _approximation(lambda s: np.sin(s**0.5) / s**0.5, 3, 0, math.pi**2 / 4)
+_cosine = _approximation(lambda s: np.cos(s**0.5), 4, 0, math.pi**2 / 4)
 
 
 @helper
 def flushed(x: Any) -> Any:
     """Arithmetic on denormals is many times slower, and decaying state ends up there."""
-    return ZERO if abs(x) < _TINY else x
-
-
-@helper
-def _atanh_over_z(z: Any) -> Any:
-    """For |z| up to 1/3."""
-    s = z * z
-    tail = f32(1 / 7) + s * (f32(1 / 9) + s * (f32(1 / 11) + s * f32(1 / 13)))
-    return ONE + s * (f32(1 / 3) + s * (f32(1 / 5) + s * tail))
+    return ZERO if abs(x) < TINY else x
 
 
 @helper
 def log32(x: Any) -> Any:
     """For a positive, normal float32."""
     exponent = int32(int32(bits_of(x) - _ROOT_HALF_BITS) >> 23)
-    mantissa = float_of(int32(bits_of(x) - (exponent << 23)))
-    z = (mantissa - ONE) / (mantissa + ONE)
-    s = z * z
-    series = TWO + s * (f32(2 / 3) + s * (f32(2 / 5) + s * f32(2 / 7)))
-    return f32(exponent) * f32(math.log(2)) + z * series
+    fraction = float_of(int32(bits_of(x) - (exponent << 23))) - ONE
+    return f32(exponent) * f32(math.log(2)) + fraction * _log1p_ratio_near_zero(fraction)
 
 
 @helper
 def sin_cos32(x: Any) -> Any:
     """For |x| up to π/2."""
-    s = x * x
-    tail = f32(-1 / 5040) + s * (f32(1 / 362880) + s * f32(-1 / 39916800))
-    sine = x * (ONE + s * (f32(-1 / 6) + s * (f32(1 / 120) + s * tail)))
-    tail = f32(-1 / 720) + s * (f32(1 / 40320) + s * f32(-1 / 3628800))
-    return sine, ONE + s * (f32(-1 / 2) + s * (f32(1 / 24) + s * tail))
+    return x * _sine_ratio(x * x), _cosine(x * x)
 
 
-def decay(x: Any) -> Any:
-    """exp(-x) for x ≥ 0."""
-    return math.exp(-x)
+def bounded_exp(x: Any) -> Any:
+    """exp(x), kept between 1e-30 and 1e30 in float32 so that what is made from it stays a normal number."""
+    return math.exp(min(x, 600.0))
 
 
-@overload(decay, jit_options={**OPTIONS, "forceinline": True})
-def _decay_for(x: Any) -> Any:
+@overload(bounded_exp, jit_options={**OPTIONS, "forceinline": True})
+def _bounded_exp_for(x: Any) -> Any:
     def single(x: Any) -> Any:
-        bounded = x if x < f32(69) else f32(69)
-        halvings = int32(bounded * f32(1 / math.log(2)) + HALF)
-        r = (f32(halvings) * _LN2_HEAD - bounded) + f32(halvings) * _LN2_TAIL
-        tail = f32(1 / 24) + r * (f32(1 / 120) + r * f32(1 / 720))
-        series = ONE + r * (ONE + r * (HALF + r * (f32(1 / 6) + r * tail)))
-        return series * float_of(int32((127 - halvings) << 23)) if x < f32(69) else ZERO
+        x = x if x > f32(-69) else f32(-69)
+        x = x if x < f32(69) else f32(69)
+        rounded = x * f32(1 / math.log(2)) + _ROUNDER
+        fraction = x * f32(1 / math.log(2)) - (rounded - _ROUNDER)
+        return float_of(int32(bits_of(_exp2(fraction)) + (bits_of(rounded) << 23)))
 
-    return single if x == types.float32 else decay
+    return single if x == types.float32 else bounded_exp
 
 
 def log1p_ratio(x: Any) -> Any:
@@ -78,24 +76,15 @@ def log1p_ratio(x: Any) -> Any:
 @overload(log1p_ratio, jit_options={**OPTIONS, "forceinline": True})
 def _log1p_ratio_for(x: Any) -> Any:
     def single(x: Any) -> Any:
-        inverse = ONE / (TWO + x)
-        return TWO * inverse * _atanh_over_z(x * inverse)
+        return _log1p_ratio(x)
 
     return single if x == types.float32 else log1p_ratio
 
 
 @helper
-def sigmoid(x: Any) -> Any:
-    small = decay(abs(x))
-    return (small if x < ZERO else ONE) / (ONE + small)
-
-
-@helper
 def softplus_parts(rho: Any) -> Any:
-    """σ, sigmoid(ρ) and sigmoid(ρ)/σ. The last is one ratio, so it stays right where both underflow."""
-    small = decay(abs(rho))
+    """σ and sigmoid(ρ)/σ. The second is one ratio, so it stays right where both underflow."""
+    small = bounded_exp(-abs(rho))
     ratio = log1p_ratio(small)
-    negative = rho < ZERO
-    std = (ZERO if negative else rho) + small * ratio
-    slope = ONE / ((ONE + small) * (ratio if negative else std))
-    return std, slope * std, slope
+    std = (rho if rho > ZERO else ZERO) + small * ratio
+    return std, ONE / ((ONE + small) * (std if rho > ZERO else ratio))

@@ -1,5 +1,7 @@
 """The few operations that Numba does not offer."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -28,26 +30,48 @@ def _bitcast(source: Any, target: Any) -> Any:
     return cast
 
 
+def polynomial(coefficients: Iterable[float]) -> Any:
+    """A float32 function, with the constant term first. Its odd and even halves run side by side."""
+    terms = [ir.Constant(ir.FloatType(), float(coefficient)) for coefficient in coefficients]
+
+    @intrinsic
+    def evaluate(_context: Any, x: Any) -> Any:
+        def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            def multiply_add(a: Any, b: Any, c: Any) -> Any:
+                return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
+
+            def horner(at: Any, part: list[Any]) -> Any:
+                return functools.reduce(lambda value, term: multiply_add(value, at, term), reversed(part))
+
+            x = arguments[0]
+            # The constant keeps the square of a tiny x from being denormal.
+            square = multiply_add(x, x, ir.Constant(ir.FloatType(), 1e-30))
+            return multiply_add(horner(square, terms[1::2]), x, horner(square, terms[::2]))
+
+        return types.float32(types.float32), generate
+
+    return evaluate
+
+
 bits_of = _bitcast(types.float32, types.int32)
 float_of = _bitcast(types.int32, types.float32)
 
 
 @intrinsic
-def call_kernel(_context: Any, kernel: Any, row: Any, start: Any, count: Any, scratch: Any, sums: Any) -> Any:
-    """Calls the block kernel at an address. `row`, `scratch` and `sums` are addresses too."""
+def call_kernel(_context: Any, kernel: Any, row: Any, start: Any, count: Any, scratch: Any) -> Any:
+    """Calls the block kernel at an address. `row` and `scratch` are addresses too."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         word, pointer = ir.IntType(64), context.get_value_type(types.voidptr)
-        kinds = [pointer, word, word, pointer, pointer]
-        function = builder.inttoptr(arguments[0], ir.FunctionType(ir.VoidType(), kinds).as_pointer())
+        kinds = [pointer, word, word, pointer]
+        function = builder.inttoptr(arguments[0], ir.FunctionType(ir.DoubleType(), kinds).as_pointer())
         values = [
             value if kind is word else builder.inttoptr(value, kind)
             for value, kind in zip(arguments[1:], kinds, strict=True)
         ]
-        builder.call(function, values)
-        return context.get_dummy_value()
+        return builder.call(function, values)
 
-    return types.void(*[types.int64] * 6), generate
+    return types.float64(*[types.int64] * 5), generate
 
 
 @intrinsic

@@ -1,6 +1,7 @@
 """The fused rules. Each updates one block of one tensor, and `_launch` calls it for every block.
 
 A rule gets its job as a record, in which a tensor is an address (0 for None) and `a.b` is `a_b`.
+It returns its part of the sum that the job reports, or 0.
 `scratch` points to the thread's workspace and has the tensors' element type. Loops run over 1-D
 arrays with scalars of that type, which is what lets LLVM vectorise them.
 """
@@ -8,16 +9,18 @@ arrays with scalars of that type, which is what lets LLVM vectorise them.
 import math
 from typing import Any
 
-from numba import carray, uint32
+from numba import carray, float32, int32, uint32
 
 from dither.kernels import _jobs as jobs
 from dither.kernels._jobs import FLAT, GIVEN, LAPLACE, MIXTURE, NORMAL
 from dither.kernels.fused._compile import helper, reduction
-from dither.kernels.fused._elementary import HALF, ONE, ZERO, flushed, sigmoid, softplus_parts
+from dither.kernels.fused._elementary import HALF, ONE, TINY, ZERO, bounded_exp, flushed, softplus_parts
 from dither.kernels.fused._intrinsics import interleave_loops_above, pointer_like
 from dither.kernels.fused._philox import BLOCK, fill_noise
 
-WORKSPACE_BLOCKS = 6
+WORKSPACE_BLOCKS = 7
+# While σ/|μ| is above this, w - μ gives ε to within 2e-5 even in float32.
+_RESOLVED = float32(1 / 256)
 
 
 @helper
@@ -92,8 +95,8 @@ def _drift(job: Any, at: Any, gradient: Any, start: int, count: int, scratch: An
     elif job.prior_kind == MIXTURE:
         extra, log_odds = real(job.prior_extra), real(job.prior_log_odds)
         for i in range(count):
-            narrow_share = sigmoid(log_odds - HALF * extra * offset[i] * offset[i])
-            out[i] = gradient[i] + offset[i] * (strength + scale * extra * narrow_share)
+            wide_odds = bounded_exp(HALF * extra * offset[i] * offset[i] - log_odds)
+            out[i] = gradient[i] + offset[i] * (strength + scale * extra / (ONE + wide_odds))
     else:
         for i in range(count):
             out[i] = gradient[i] + scale * values[i]
@@ -102,52 +105,65 @@ def _drift(job: Any, at: Any, gradient: Any, start: int, count: int, scratch: An
 
 
 @helper
-def _adam(
-    job: Any, weights: Any, gradient: Any, scale: float, first: Any, second: Any, growth: float
-) -> None:
-    real = weights.dtype.type
-    gain1, gain2 = real(1 - job.rates_beta1), real(1 - job.rates_beta2)
-    step_size, debias, eps = real(job.rates_step_size), real(job.rates_debias), real(job.rates_eps)
-    factor, lengthening = real(scale), real(growth)
-    for i in range(len(weights)):
-        g = factor * gradient[i]
-        m = flushed(first[i] + gain1 * (g - first[i]))
-        v = flushed(second[i] + gain2 * (g * g - second[i]))
-        move = step_size * m / (math.sqrt(v) * debias + eps)
-        first[i], second[i] = m, v
-        weights[i] = flushed(weights[i] - move * (ONE + lengthening * abs(weights[i])))
-    interleave_loops_above()
+def _adam_constants(job: Any, scale: float, like: Any) -> Any:
+    """For a gradient that is still to be multiplied by `scale`."""
+    real = like.dtype.type
+    decays = real(job.rates_beta1), real(job.rates_beta2)
+    gains = real(scale * (1 - job.rates_beta1)), real(scale * scale * (1 - job.rates_beta2))
+    return (
+        *decays,
+        *gains,
+        real(job.rates_step_size / job.rates_debias),
+        real(job.rates_eps / job.rates_debias),
+    )
 
 
 @helper
-def _draw(weights: Any, mean: Any, rho: Any, epsilon: Any) -> None:
-    for i in range(len(weights)):
-        weights[i] = mean[i] + softplus_parts(rho[i])[0] * epsilon[i]
-    interleave_loops_above()
+def _adam(constants: Any, gradient: Any, first: Any, second: Any) -> Any:
+    """One weight's move, and its new moments."""
+    beta1, beta2, gain1, gain2, step_size, eps = constants
+    first = flushed(beta1 * first + gain1 * gradient)
+    second = beta2 * second + (gain2 * gradient * gradient + TINY)
+    return step_size * (first / (math.sqrt(second) + eps)), first, second
 
 
-def scan(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+@helper
+def _summed(address: int, values: Any, scale: float, start: int, count: int, scratch: Any) -> Any:
+    """The running sum at the address with `scale` times the values added, or the values if there is none."""
+    if not address:
+        return values
+    total, factor = _block(address, start, count, scratch), values.dtype.type(scale)
+    for i in range(count):
+        total[i] += factor * values[i]
+    return total
+
+
+def scan(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
-    sums[0] = _sum_of_squares(_block(job.weights, start, count, scratch), count)
-    sums[1] = _sum_of_squares(_gradient(job.gradient, start, count, scratch), count)
+    return _sum_of_squares(_block(job.weights, start, count, scratch), count)
 
 
-def fill(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+def fill(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
     out, noise = _block(job.weights, start, count, scratch), _noise(_noise_name(job), start, count, scratch)
     for i in range(count):
         out[i] = noise[i]
+    return 0.0
 
 
-def adam(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+def adam(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
     weights = _block(job.weights, start, count, scratch)
     first, second = _block(job.first, start, count, scratch), _block(job.second, start, count, scratch)
     drift = _drift(job, weights, _gradient(job.gradient, start, count, scratch), start, count, scratch)
-    _adam(job, weights, drift, job.clip, first, second, job.growth)
+    constants, growth = _adam_constants(job, job.clip, weights), weights.dtype.type(job.growth)
+    for i in range(count):
+        move, first[i], second[i] = _adam(constants, drift[i], first[i], second[i])
+        weights[i] -= move * (ONE + growth * abs(weights[i]))
+    return 0.0
 
 
-def langevin(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+def langevin(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
     weights = _block(job.weights, start, count, scratch)
     real = weights.dtype.type
@@ -163,60 +179,77 @@ def langevin(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
         move = velocity
     for i in range(count):
         weights[i] = flushed(weights[i] + move[i])
-    sums[0] = _sum_of_squares(move, count)
+    return _sum_of_squares(move, count)
 
 
-def draw(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+def draw(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
     mean, rho = _block(job.mean, start, count, scratch), _block(job.rho, start, count, scratch)
     epsilon = _noise(_noise_name(job), start, count, scratch)
-    _draw(_block(job.weights, start, count, scratch), mean, rho, epsilon)
+    weights = _block(job.weights, start, count, scratch)
+    for i in range(count):
+        weights[i] = mean[i] + softplus_parts(rho[i])[0] * epsilon[i]
+    interleave_loops_above()
+    return 0.0
 
 
-def variational(row: Any, start: int, count: int, scratch: Any, sums: Any) -> None:
+def variational(row: Any, start: int, count: int, scratch: Any) -> float:
+    # Each Adam update shares a loop with a softplus: the divider and the multipliers then work at once.
     job = carray(row, 1)[0]
     weights = _block(job.weights, start, count, scratch)
     mean, rho = _block(job.mean, start, count, scratch), _block(job.rho, start, count, scratch)
-    real = weights.dtype.type
-    scale, clip = real(job.prior_scale), real(job.clip)
+    constants = _adam_constants(job, 1 / max(job.draws, 1) if job.mean_sum else job.clip, weights)
 
-    # ε comes from its counter again, since (w - μ)/σ loses it when σ is small.
-    epsilon = _noise(_noise_name(job), start, count, scratch)
     gradient = _gradient(job.gradient, start, count, scratch)
-    by_mean = _drift(job, mean if job.exact_kl else weights, gradient, start, count, scratch)
-    by_rho = _workspace(scratch, 5)
-    if job.exact_kl:
-        precision = _block(job.prior_values, start, count, scratch)
-        if not job.prior_values:
-            precision = _workspace(scratch, 4)
-            for i in range(count):
-                precision[i] = job.prior_strength
+    drift = _drift(job, mean if job.exact_kl else weights, gradient, start, count, scratch)
+    by_mean = _summed(job.mean_sum, drift, job.clip, start, count, scratch)
+    first, second = (
+        _block(job.mean_first, start, count, scratch),
+        _block(job.mean_second, start, count, scratch),
+    )
+    std, slope, offset = _workspace(scratch, 5), _workspace(scratch, 6), _workspace(scratch, 0)
+    unresolved = int32(0)
+    for i in range(count):
+        center, (sigma, slope[i]) = mean[i], softplus_parts(rho[i])
+        std[i], offset[i] = sigma, weights[i] - center
+        unresolved = int32(unresolved | (sigma < _RESOLVED * abs(center)))
+        move, first[i], second[i] = _adam(constants, by_mean[i], first[i], second[i])
+        mean[i] = center - move
+    if unresolved:
+        # w - μ has lost σ·ε to rounding, so ε comes from its counter again.
+        epsilon = _noise(_noise_name(job), start, count, scratch)
         for i in range(count):
-            std, gate, slope = softplus_parts(rho[i])
-            by_rho[i] = (gradient[i] * epsilon[i] + scale * precision[i] * std) * gate - scale * slope
+            offset[i] = std[i] * epsilon[i]
+
+    # ∂ρ = (h·σ·ε - k/N)·sigmoid(ρ)/σ
+    scale, strength = (
+        weights.dtype.type(job.prior_scale),
+        weights.dtype.type(job.prior_scale * job.prior_strength),
+    )
+    if not job.exact_kl:
+        for i in range(count):
+            slope[i] *= drift[i] * offset[i] - scale
+    elif job.prior_values:
+        precision = _block(job.prior_values, start, count, scratch)
+        for i in range(count):
+            slope[i] *= gradient[i] * offset[i] + scale * (precision[i] * std[i] * std[i] - ONE)
     else:
         for i in range(count):
-            _, gate, slope = softplus_parts(rho[i])
-            by_rho[i] = by_mean[i] * epsilon[i] * gate - scale * slope
-    interleave_loops_above()
-
-    if job.mean_sum:
-        mean_sum = _block(job.mean_sum, start, count, scratch)
-        rho_sum = _block(job.rho_sum, start, count, scratch)
-        for i in range(count):
-            mean_sum[i] += clip * by_mean[i]
-            rho_sum[i] += clip * by_rho[i]
-        by_mean, by_rho, clip = mean_sum, rho_sum, real(1)
-    if job.draws:
-        first = _block(job.mean_first, start, count, scratch)
-        second = _block(job.mean_second, start, count, scratch)
-        _adam(job, mean, by_mean, clip / job.draws, first, second, 0.0)
-        first = _block(job.rho_first, start, count, scratch)
-        second = _block(job.rho_second, start, count, scratch)
-        _adam(job, rho, by_rho, clip / job.draws, first, second, 0.0)
+            slope[i] *= gradient[i] * offset[i] + strength * std[i] * std[i] - scale
+    by_rho = _summed(job.rho_sum, slope, job.clip, start, count, scratch)
 
     name = job.next_noise_kind, job.next_noise_key, job.next_noise_tensor, job.next_noise_tick
-    _draw(weights, mean, rho, _noise((*name, job.next_noise_values), start, count, scratch))
+    epsilon = _noise((*name, job.next_noise_values), start, count, scratch)
+    first, second = (
+        _block(job.rho_first, start, count, scratch),
+        _block(job.rho_second, start, count, scratch),
+    )
+    for i in range(count):
+        move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i])
+        moved = rho[i] - move
+        rho[i], weights[i] = moved, mean[i] + softplus_parts(moved)[0] * epsilon[i]
+    interleave_loops_above()
+    return 0.0
 
 
 RULES: dict[type, Any] = {

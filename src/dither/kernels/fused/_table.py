@@ -1,6 +1,7 @@
 """Packs jobs into the table of records that the kernels read."""
 
 import functools
+import struct
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +13,19 @@ from dither.errors import StateError
 
 @functools.cache
 def record_type(job_type: type) -> np.dtype[Any]:
+    """The tensors' size, then the job's fields, 8 bytes each."""
     columns = [(name, np.float64 if kind is float else np.int64) for name, kind in _columns(job_type)]
-    return np.dtype(columns, align=True)
+    return np.dtype([("size", np.int64), *columns], align=True)
 
 
-def pack(jobs: Sequence[Any]) -> np.ndarray:
-    """Addresses are read afresh each time, since `.to()` and `share_memory()` move a tensor."""
-    nested, tensors = _positions(type(jobs[0]))
-    rows = []
-    for job in jobs:
+def pack(jobs: Sequence[Any]) -> tuple[np.ndarray, int]:
+    """The table, with a row for each job, and the number of weights in it.
+
+    Addresses are read afresh each time, since `.to()` and `share_memory()` move a tensor.
+    """
+    layout, nested, tensors = _layout(type(jobs[0]))
+    table, weights = np.empty((len(jobs), layout.size // 8), np.int64), 0
+    for index, job in enumerate(jobs):
         row = list(job)
         for position in nested:
             row[position : position + 1] = row[position]
@@ -34,12 +39,13 @@ def pack(jobs: Sequence[Any]) -> np.ndarray:
             else:
                 # The kernel would read or write past the end of it.
                 raise StateError(
-                    f"The optimizer's {record_type(type(job)).names[position]!r} tensor "  # type: ignore[index]
-                    f"({tensor.numel()} {tensor.dtype} on {tensor.device}) no longer matches its "
-                    f"parameter ({size} {dtype} on the CPU). Build a new optimizer."
+                    f"The optimizer's {_columns(type(job))[position][0]!r} tensor ({tensor.numel()} "
+                    f"{tensor.dtype} on {tensor.device}) no longer matches its parameter ({size} {dtype} "
+                    "on the CPU). Build a new optimizer."
                 )
-        rows.append(tuple(row))
-    return np.array(rows, dtype=record_type(type(jobs[0])))
+        layout.pack_into(table.data, index * layout.size, size, *row)
+        weights += size
+    return table, weights
 
 
 def _columns(job_type: type) -> list[tuple[str, Any]]:
@@ -53,9 +59,14 @@ def _columns(job_type: type) -> list[tuple[str, Any]]:
 
 
 @functools.cache
-def _positions(job_type: type) -> tuple[list[int], list[int]]:
-    """Of the nested records, last first, and of the tensors once those are spliced in."""
-    kinds = typing.get_type_hints(job_type).values()
-    nested = [position for position, kind in enumerate(kinds) if hasattr(kind, "_fields")]
-    tensors = [position for position, (_, kind) in enumerate(_columns(job_type)) if kind not in (int, float)]
-    return nested[::-1], tensors
+def _layout(job_type: type) -> tuple[struct.Struct, list[int], list[int]]:
+    """A row's format; where the nested records are, last first; where the tensors are once those are spliced in."""
+    fields = typing.get_type_hints(job_type).values()
+    nested = [position for position, kind in enumerate(fields) if hasattr(kind, "_fields")]
+    kinds = [kind for _, kind in _columns(job_type)]
+    tensors = [position for position, kind in enumerate(kinds) if kind not in (int, float)]
+    return (
+        struct.Struct("q" + "".join("d" if kind is float else "q" for kind in kinds)),
+        nested[::-1],
+        tensors,
+    )

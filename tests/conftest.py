@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_and_a_fixed_seed():
+    """The test workers share the cores, and no test may depend on which one ran before it."""
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("DITHER_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the real data sets: set DITHER_DATA")
+    return Path(folder)
