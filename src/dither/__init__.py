@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dither import errors, likelihoods, metrics, priors, schedules
+    from dither import diagnostics, errors, likelihoods, metrics, priors, schedules
     from dither.loading import load
     from dither.optim._bayes_by_backprop import BayesByBackprop
     from dither.optim._map import MAP
@@ -22,6 +22,7 @@ __all__ = [
     "SGLD",
     "BayesByBackprop",
     "Posterior",
+    "diagnostics",
     "errors",
     "fit",
     "likelihoods",

@@ -18,7 +18,7 @@ from torch import Tensor
 from dither import _checks
 from dither.errors import InputError
 
-__all__ = ["Flat", "Laplace", "Normal", "ScaleMixture"]
+__all__ = ["Flat", "Hierarchical", "Laplace", "Normal", "ScaleMixture"]
 
 _Center = Literal["current"] | float | Mapping[str, Tensor] | None
 # Beyond this range a precision, or its product with a weight, overflows a float32.
@@ -39,7 +39,7 @@ class _Centered:
         shown = []
         for entry in sorted(fields(self), key=lambda entry: bool(entry.kw_only)):
             value = getattr(self, entry.name)
-            if value is not None:
+            if value is not None and value is not False:
                 shown.append(f"{entry.name}={'{...}' if isinstance(value, Mapping) else repr(value)}")
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -101,6 +101,27 @@ class ScaleMixture(_Centered):
             math.log(self.pi) + _normal_log_prob(offset, self.wide_std),
             math.log1p(-self.pi) + _normal_log_prob(offset, self.narrow_std),
         )
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Hierarchical(_Centered):
+    """A normal prior whose standard deviation is learned from the data, one for each tensor.
+
+    Samplers draw it by Gibbs steps, and Bayes by Backprop fits it by empirical Bayes. It is not for MAP,
+    whose joint mode has every weight at the centre.
+
+    Args:
+        scale: A guess. Each standard deviation is half-Cauchy with this median, so a poor one costs little.
+        per_input: Give each input feature its own standard deviation, in the model's first weight matrix
+            or in the one named.
+    """
+
+    scale: float = 1.0
+    per_input: bool | str = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _checks.number("scale", self.scale, above=0, **_SCALES)
 
 
 @dataclass(frozen=True)

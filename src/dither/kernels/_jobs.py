@@ -11,6 +11,9 @@ from torch import Tensor
 # Kinds of prior and of noise. GIVEN means that the values were worked out beforehand.
 FLAT, NORMAL, LAPLACE, MIXTURE, GIVEN = range(5)
 
+# No step is longer than this many of a normal prior's standard deviations, which can shrink after tuning.
+LONGEST_STEP = 0.35
+
 
 class Pull(NamedTuple):
     """A prior's pull on a tensor, -∇log p(w)."""
@@ -80,6 +83,40 @@ class Langevin(NamedTuple):
     friction: float
     noise: Noise
     noise_std: float
+
+
+class Preconditioned(NamedTuple):
+    """`Langevin` with a step length h = sqrt(lr/N) for each weight, and the momentum p = v/h.
+
+    p does not depend on h, so h may change between steps without heating the chain. Returns the sum of p².
+    """
+
+    weights: Tensor
+    gradient: Tensor | None
+    momentum: Tensor | None
+    length: Tensor
+    prior: Pull
+    prior_scale: float
+    stretch: float  # multiplies h
+    friction: float
+    noise: Noise
+    noise_std: float
+
+
+class Change(NamedTuple):
+    """Measures z = h·N·(u - the last step's u) for the tuner. Returns z·`probe`."""
+
+    weights: Tensor
+    gradient: Tensor | None
+    length: Tensor
+    prior: Pull
+    prior_scale: float
+    last_drift: Tensor
+    last_change: Tensor
+    squares: Tensor  # adds up z²
+    probe: Tensor
+    next_probe: Tensor  # adds up z·(z·probe), one step late, since the product spans all tensors
+    last_product: float
 
 
 class Draw(NamedTuple):

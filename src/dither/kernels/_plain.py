@@ -47,6 +47,31 @@ def langevin(job: jobs.Langevin) -> Tensor:
     return move.square().sum()
 
 
+def step_length(job: Any) -> Tensor:
+    if job.prior.kind != jobs.NORMAL:
+        return job.length
+    return job.length.clamp(max=jobs.LONGEST_STEP * _precision(job.prior) ** -0.5)
+
+
+def preconditioned(job: jobs.Preconditioned) -> Tensor:
+    length = job.stretch * step_length(job)
+    kick = -length * drift(job, job.weights) / job.prior_scale
+    momentum = kick + job.noise_std * noise_like(job.weights, job.noise)
+    if job.momentum is not None:
+        momentum = job.momentum.mul_(1 - job.friction).add_(momentum)
+    job.weights.add_(length * momentum)
+    return momentum.square().sum()
+
+
+def change(job: jobs.Change) -> Tensor:
+    job.next_probe.add_(job.last_change, alpha=job.last_product)
+    now = drift(job, job.weights)
+    job.last_change.copy_(step_length(job) * (now - job.last_drift) / job.prior_scale)
+    job.last_drift.copy_(now)
+    job.squares.add_(job.last_change**2)
+    return (job.last_change * job.probe).sum()
+
+
 def draw(job: jobs.Draw) -> None:
     job.weights.copy_(job.mean + softplus(job.rho) * noise_like(job.weights, job.noise))
 
@@ -86,6 +111,8 @@ RULES: dict[type, Callable[[Any], Tensor | None]] = {
     jobs.Scan: scan,
     jobs.Adam: adam,
     jobs.Langevin: langevin,
+    jobs.Preconditioned: preconditioned,
+    jobs.Change: change,
     jobs.Draw: draw,
     jobs.Variational: variational,
 }

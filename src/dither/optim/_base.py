@@ -15,6 +15,7 @@ from dither import _checks, likelihoods, priors
 from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
 from dither.optim._bound_prior import BoundPrior, check_prior
+from dither.optim._scales import Scales
 from dither.optim._screen import OutsideClipping, Work, gradient_norms
 from dither.optim._selection import as_groups, select
 from dither.optim._slot import Slot, publish
@@ -148,7 +149,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
                 )
             slots.append(slot)
         release_holders(slot.parameter for slot in slots)
-        bound = [BoundPrior(group["prior"], slot, slot.read()) for slot in slots]
+        bound = [self._bind(group["prior"], slot, slot.read()) for slot in slots]
 
         super().add_param_group(group)
         self.state.update({slot.parameter: slot.state for slot in slots})
@@ -186,7 +187,8 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         with torch.no_grad():
             component = self._component()
         network = Network(self._model, {slot.name for slot in self._slots})
-        return Posterior(network, copy.deepcopy(likelihood), [component], {"settings": self._settings()})
+        record = {"settings": self._settings(), "evidence": [self._evidence()]}
+        return Posterior(network, copy.deepcopy(likelihood), [component], record)
 
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs besides the model's own. It loads with `weights_only=True`."""
@@ -230,6 +232,26 @@ class PosteriorOptimizer(torch.optim.Optimizer):
     def _default_prior(self) -> Any:
         return priors.Normal()
 
+    def _bind(self, prior: Any, slot: Slot, current: Tensor) -> BoundPrior:
+        chosen = prior.per_input if isinstance(prior, priors.Hierarchical) else False
+        if chosen:
+            matrices = [name for name, tensor in self._model.named_parameters() if tensor.ndim > 1]
+            if not matrices:
+                raise InputError("per_input needs a weight matrix, and the model has none.")
+            chosen = matrices[0] if chosen is True else _checks.one_of("per_input", chosen, matrices)
+        return BoundPrior(prior, slot, current, per_input=chosen == slot.label)
+
+    def _learned_scales(self) -> list[Scales]:
+        return [
+            prior.scales
+            for slot, prior in zip(self._slots, self._priors, strict=True)
+            if prior.scales is not None and slot.parameter.requires_grad and not self._is_point(slot)
+        ]
+
+    def _evidence(self) -> dict[str, Any]:
+        """What `diagnose` should know of the run, as plain data."""
+        return {}
+
     def _admit(self, slots: list[Slot]) -> None:
         """After a group has been added."""
 
@@ -250,7 +272,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
             if not 0 <= group["lr"] < math.inf:
                 _checks.number("lr", group["lr"], at_least=0)
             if self._priors[position].source is not group["prior"]:
-                self._priors[position] = BoundPrior(group["prior"], slot, slot.state.get("mean", weights))
+                self._priors[position] = self._bind(group["prior"], slot, slot.state.get("mean", weights))
             if scale is not None and gradient is not None:
                 gradient = gradient / scale.to(gradient.device).reshape(())
             batch.append(Work(slot, group, weights, gradient, self._priors[position].pull(weights)))
@@ -344,6 +366,8 @@ class PosteriorOptimizer(torch.optim.Optimizer):
             "prior": ", ".join(described),
             "steps": self._steps,
         }
+        if scales := self._learned_scales():
+            settings["prior_scales"] = {scale.slot.label: scale.shown() for scale in scales}
         if self.max_grad_norm is not None:
             settings |= {"max_grad_norm": self.max_grad_norm, "clipped_fraction": self.clipped_fraction}
         return settings

@@ -19,9 +19,14 @@ from dither.optim._bound_prior import BoundPrior
 from dither.optim._screen import Work
 from dither.optim._slot import Slot
 from dither.optim._swap import WeightSwap
+from dither.optim._trace import Trace
 from dither.posterior._components import MeanField
 from dither.posterior._families import Family
 from dither.posterior._network import LIKELIHOOD
+
+_STEPS_BETWEEN_SCALE_FITS = 20
+# Fitted to weights that have not yet learned anything, the scales would hold them there.
+_STEPS_BEFORE_SCALE_FITS = 500
 
 
 class Objective(NamedTuple):
@@ -77,6 +82,7 @@ class BayesByBackprop(PosteriorOptimizer):
         self._kl = _checks.one_of("kl", kl, ["auto", "sampled", "exact"])
         self.kl_weight = kl_weight
         self._accumulated = 0
+        self._trace = Trace(stride=50)
         self._swap = WeightSwap(model, Family(family), fused=fused)
         self._release_with_self()
         try:
@@ -138,17 +144,7 @@ class BayesByBackprop(PosteriorOptimizer):
     def kl_divergence(self) -> float:
         """KL(q‖p) in nats: exact for a normal prior, otherwise estimated from the current draw."""
         self._swap.read_mean()
-        total = 0.0
-        for slot, prior in self._random():
-            mean, rho = slot.state["mean"], slot.state["rho"]
-            if prior.is_normal:
-                expected = prior.log_prob(mean) - 0.5 * (prior.precision() * softplus(rho) ** 2).sum()
-            else:
-                job = self._swap.draw_job(slot)._replace(weights=torch.empty_like(mean))
-                run([job], fused=self._fused)
-                expected = prior.log_prob(job.weights)
-            total -= float(log_softplus(rho).sum() + expected) + rho.numel() * self._swap.family.entropy()
-        return total
+        return sum(self._kl_of(slot, prior) for slot, prior in self._random())
 
     def objective(self, nll: Any) -> Objective:
         """What is being minimised, given the batch's mean NLL: the data term, and k·KL/N."""
@@ -213,6 +209,29 @@ class BayesByBackprop(PosteriorOptimizer):
             if "rho" in slot.state
         ]
 
+    def _kl_of(self, slot: Slot, prior: BoundPrior) -> float:
+        mean, rho = slot.state["mean"], slot.state["rho"]
+        if prior.is_normal:
+            expected = prior.log_prob(mean) - 0.5 * (prior.precision() * softplus(rho) ** 2).sum()
+        else:
+            job = self._swap.draw_job(slot)._replace(weights=torch.empty_like(mean))
+            run([job], fused=self._fused)
+            expected = prior.log_prob(job.weights)
+        return -float(log_softplus(rho).sum() + expected) - rho.numel() * self._swap.family.entropy()
+
+    @torch.no_grad()
+    def _evidence(self) -> dict[str, Any]:
+        tensors = self._trace.stationarity()
+        for slot, prior in self._random():
+            state = slot.state
+            if state.get("had_gradient") and state["mean"].ndim > 1 and not prior.is_flat:
+                signal = (state["mean"] - state.get("prior_center", 0.0)).abs() / softplus(state["rho"])
+                tensors.setdefault(slot.label, {}).update(
+                    strongest_signal=float(signal.max()),
+                    kl_a_weight=self._kl_of(slot, prior) / signal.numel(),
+                )
+        return {"tensors": tensors}
+
     def _current_kl_weight(self) -> float:
         weight = self.kl_weight(self._steps) if callable(self.kl_weight) else self.kl_weight
         return _checks.number("kl_weight", weight, at_least=0)
@@ -255,8 +274,18 @@ class BayesByBackprop(PosteriorOptimizer):
         self._swap.move_on()
 
     def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
+        if self._trace.is_due(self._steps) and (weight := self._current_kl_weight()):
+            random = [work for work in batch if "rho" in work.slot.state]
+            self._trace.record(random, self._num_data / weight, origin="mean")
         self._apply(batch, clip, draws=self._accumulated + 1)
         self._drop_sums()
+        if self._steps % _STEPS_BETWEEN_SCALE_FITS == 0:
+            for scales in self._learned_scales():
+                state = scales.slot.state
+                if self._steps < _STEPS_BEFORE_SCALE_FITS:
+                    scales.keep_broad(state["mean"])
+                else:
+                    scales.fit(state["mean"], softplus(state["rho"]))
 
     def _publish(self, batch: list[Work]) -> None:
         if len(self._slots) > len(self._swap.slots):
@@ -335,9 +364,14 @@ class BayesByBackprop(PosteriorOptimizer):
 
     def _own_state(self) -> dict[str, Any]:
         self._swap.read_mean()
-        return super()._own_state() | {"tick": self._swap.tick, "accumulated": self._accumulated}
+        return super()._own_state() | {
+            "tick": self._swap.tick,
+            "accumulated": self._accumulated,
+            "trace": self._trace.state(),
+        }
 
     def _load_own_state(self, own: dict[str, Any]) -> None:
         self._swap.move_on()
         super()._load_own_state(own)
+        self._trace.load(own["trace"])
         self._swap.key, self._swap.tick, self._accumulated = self._key, own["tick"], own["accumulated"]

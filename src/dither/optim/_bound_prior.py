@@ -10,9 +10,10 @@ from torch import Tensor
 from dither import _checks, priors
 from dither.errors import InputError
 from dither.kernels import _jobs as jobs
+from dither.optim._scales import Scales
 from dither.optim._slot import Slot
 
-_BUILT_IN = (priors.Flat, priors.Normal, priors.Laplace, priors.ScaleMixture)
+_BUILT_IN = (priors.Flat, priors.Normal, priors.Laplace, priors.ScaleMixture, priors.Hierarchical)
 
 
 def check_prior(prior: Any) -> None:
@@ -28,15 +29,19 @@ def check_prior(prior: Any) -> None:
 
 
 class BoundPrior:
-    def __init__(self, source: Any, slot: Slot, current: Tensor) -> None:
+    def __init__(self, source: Any, slot: Slot, current: Tensor, *, per_input: bool = False) -> None:
         check_prior(source)
         self.source, self._slot = source, slot
         # A subclass may have changed the density, so it takes the general path.
-        self._built_in = type(source) in _BUILT_IN
+        self._built_in = type(source) in _BUILT_IN or isinstance(source, priors.Hierarchical)
         self._constants = _constants(source) if self._built_in else jobs.Pull(jobs.GIVEN)
         state = slot.state
         state.pop("prior_center", None)
         state.pop("prior_precision", None)
+        state.pop("prior_variance", None)
+        self.scales = (
+            Scales(source, slot, per_input=per_input) if isinstance(source, priors.Hierarchical) else None
+        )
 
         center = source.center if isinstance(source, priors._Centered) else None
         if isinstance(center, Mapping):
@@ -63,6 +68,15 @@ class BoundPrior:
         state = self._slot.state
         if not self._built_in:
             return jobs.Pull(jobs.GIVEN, values=self._pull_by_autograd(weights))
+        if self.scales is not None:
+            return jobs.Pull(
+                jobs.NORMAL,
+                1 / state["prior_variance"][0],
+                0.0,
+                0.0,
+                state.get("prior_center"),
+                state.get("prior_precision"),
+            )
         return jobs.Pull(*self._constants[:4], state.get("prior_center"), state.get("prior_precision"))
 
     def log_prob(self, weights: Tensor) -> Tensor:
@@ -106,6 +120,8 @@ class BoundPrior:
 def _constants(prior: Any) -> jobs.Pull:
     if isinstance(prior, priors.Normal):
         return jobs.Pull(jobs.NORMAL, 0.0 if isinstance(prior.std, Mapping) else float(prior.std) ** -2)
+    if isinstance(prior, priors.Hierarchical):
+        return jobs.Pull(jobs.NORMAL)
     if isinstance(prior, priors.Laplace):
         return jobs.Pull(jobs.LAPLACE, 1 / float(prior.scale))
     if isinstance(prior, priors.ScaleMixture):

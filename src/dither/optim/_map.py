@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
+from dither import priors
+from dither.errors import InputError
 from dither.kernels._run import run
 from dither.optim._adam import adam_defaults, adam_job
 from dither.optim._base import PosteriorOptimizer, Schedule, copies
+from dither.optim._bound_prior import BoundPrior
 from dither.optim._screen import Work
+from dither.optim._slot import Slot
 from dither.posterior._components import Draws
 
 
@@ -58,6 +62,14 @@ class MAP(PosteriorOptimizer):
             fused=fused,
             defaults={"lr": lr, **adam_defaults(betas, eps)},
         )
+
+    def _bind(self, prior: Any, slot: Slot, current: Tensor) -> BoundPrior:
+        if isinstance(prior, priors.Hierarchical):
+            raise InputError(
+                "MAP cannot use a Hierarchical prior: the joint mode has a scale of 0 and every weight at "
+                "the centre. Use Normal(std), or another method."
+            )
+        return super()._bind(prior, slot, current)
 
     def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
         run([adam_job(work, work.group, 1 / self._num_data, clip) for work in batch], fused=self._fused)

@@ -1,75 +1,117 @@
-"""What SGLD and SGHMC share. SGLD is SGHMC with a friction of 1, which leaves no velocity to keep."""
+"""What SGLD and SGHMC share. SGLD is SGHMC with a friction of 1, which leaves no velocity to keep.
+
+Without an `lr`, a run has three parts: a descent to the mode, the adaptation of each weight's step, and
+sampling with the steps frozen, so that the chain has the right target.
+"""
 
 import math
-import os
 from typing import Any
 
 from torch import nn
 
 from dither import _checks
-from dither.errors import StateError
+from dither.errors import DivergenceError, InputError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
-from dither.optim._base import PosteriorOptimizer, Schedule, copies
-from dither.optim._draw_store import DrawStore, default_max_draws
+from dither.optim._base import Schedule
+from dither.optim._descent import descent_job, descent_steps, peak_rate, rate_at
+from dither.optim._drawing import DrawingOptimizer
+from dither.optim._recovery import Recovery
 from dither.optim._screen import DIVERGED, LARGEST_WEIGHTS, Work, check_weights, refusal
-from dither.posterior._components import Draws
+from dither.optim._thermometer import Thermometer
+from dither.optim._tuner import Tuner
 from dither.schedules import Cyclical
 
+_FRICTION, _TUNED_FRICTION = 0.1, 0.03
+_STEPS_BETWEEN_GIBBS = 20
+_FEWEST_STEPS_BETWEEN_READINGS = 20
+_SHRINK_IN_BURN_IN, _SHRINK_AFTER = 0.3, 0.7
+_POINT_RATE = 0.05  # of the descent's peak
 
-class Sampler(PosteriorOptimizer):
+
+class Sampler(DrawingOptimizer):
     def __init__(
         self,
         model: nn.Module,
         *,
-        lr: float | Schedule,
-        temperature: float,
-        burn_in: int,
-        thin: int,
-        max_draws: int | None,
-        draws_dir: str | os.PathLike[str] | None,
-        friction: float,
+        lr: float | Schedule | None,
+        friction: float | None,
         gradient_variance: float,
         **shared: Any,
     ) -> None:
-        self.temperature = temperature
-        self._last_move = 0.0
-        self._burn_in = _checks.count("burn_in", burn_in, at_least=0)
+        self._tuned = lr is None
+        if friction is None:
+            friction = _TUNED_FRICTION if self._tuned else _FRICTION
         self._friction = _checks.number("friction", friction, at_least=0, at_most=1)
         self._gradient_variance = _checks.number("gradient_variance", gradient_variance, at_least=0)
-        super().__init__(model, defaults={"lr": lr}, **shared)
-        if max_draws is None:
-            max_draws = default_max_draws(
-                sum(slot.weights().nbytes for slot in self._slots if not self._is_point(slot))
-            )
-        self._store = DrawStore(thin, max_draws, draws_dir)
+        super().__init__(model, defaults={"lr": 1.0 if lr is None else lr}, **shared)
+        self._last_move = 0.0
+        self._tuned_for = self._num_data
+        self._tuner, self._recovery = Tuner(self._friction, fused=self._fused), Recovery()
+        stride = max(self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS)
+        self._thermometer = Thermometer(stride, self._friction)
+        if self._tuned:
+            self._check_tunable()
+
+    def _check_tunable(self) -> None:
+        for broken, cause in (
+            (not self._burn_in, "burn_in=0 leaves no steps to tune in"),
+            (not self._temperature, "at temperature=0 there is no noise to tune the step against"),
+            (not self._friction, "at friction=0 there is no noise to tune the step against"),
+            (self._gradient_variance, "the tuner measures the gradient's variance itself"),
+        ):
+            if broken:
+                raise InputError(
+                    f"{type(self).__name__} tunes itself when it has no lr, but {cause}. Pass lr=."
+                )
 
     @property
-    def temperature(self) -> float:
-        """T. Only 1 gives the Bayesian posterior. It can be changed."""
-        return self._temperature
+    def _descending(self) -> bool:
+        return self._steps < descent_steps(self._burn_in)
 
-    @temperature.setter
-    def temperature(self, value: float) -> None:
-        self._temperature = _checks.number("temperature", value, at_least=0)
+    def _step(self) -> None:
+        batch = self._gather()
+        try:
+            norms, clip = self._screen(batch)
+        except DivergenceError as error:
+            if not (self._recovery.is_warm and self._recovery.can_go_back):
+                raise
+            self._go_back(batch, error.tensor)
+        else:
+            self._update(batch, norms, clip)
+        self._finish(batch)
 
     def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
+        if not self._tuned:
+            self._plain_step(batch, norms, clip)
+        elif self._descending:
+            self._descend(batch, rate_at(self._steps, descent_steps(self._burn_in)), clip)
+        else:
+            self._tuned_step(batch, norms, clip)
+        self._count(batch, clip)
+
+    def _plain_step(self, batch: list[Work], norms: list[float], clip: float) -> None:
         if not self._last_move < LARGEST_WEIGHTS:
             check_weights(batch, self._steps + 1)
         for work, norm in zip(batch, norms, strict=True):
             if (length := work.group["lr"] * clip * norm) > LARGEST_WEIGHTS:
-                raise refusal(
-                    self._steps + 1,
-                    work.slot,
-                    f"it would move {{}} by {length:.1e}",
-                    DIVERGED,
-                )
+                raise refusal(self._steps + 1, work.slot, f"it would move {{}} by {length:.1e}", DIVERGED)
         temperature = 0.0 if self._explores(self._steps) else self._temperature
-        moves = run([self._job(work, clip, temperature) for work in batch], fused=self._fused)
+        watched = (
+            [work for work in batch if not work.group["point"] and work.group["lr"]]
+            if self._sampling()
+            else []
+        )
+        lengths = [math.sqrt(work.group["lr"] * clip / self._num_data) for work in watched]
+        if watched:
+            self._thermometer.before_step(watched, self._num_data, lengths)
+        moves = run([self._langevin_job(work, clip, temperature) for work in batch], fused=self._fused)
         self._last_move = math.sqrt(sum(moves))
-        self._count(batch, clip)
+        by_slot = {work.slot: move for work, move in zip(batch, moves, strict=True)}
+        for work, length in zip(watched, lengths, strict=True):
+            self._thermometer.after_step(work, by_slot[work.slot] / length**2)
 
-    def _job(self, work: Work, clip: float, temperature: float) -> jobs.Langevin:
+    def _langevin_job(self, work: Work, clip: float, temperature: float) -> jobs.Langevin:
         lr, num_data = work.group["lr"] * clip, self._num_data
         from_gradient = lr * num_data * self._gradient_variance / 2
         heat = 0.0 if work.group["point"] else max(self._friction * temperature - from_gradient, 0.0)
@@ -85,46 +127,130 @@ class Sampler(PosteriorOptimizer):
             noise_std=math.sqrt(2 * heat * lr / num_data),
         )
 
-    def _finish(self, batch: list[Work]) -> None:
-        step_size = next((float(work.group["lr"]) for work in batch if not work.group["point"]), 1.0)
-        sampling = self._steps >= self._burn_in and not self._explores(self._steps)
-        super()._finish(batch)
-        if sampling and self._store.offer():
-            random = [slot for slot in self._slots if not self._is_point(slot)]
-            self._store.add(self._values(random), self._buffers(), step_size)
+    def _descend(self, batch: list[Work], share: float, clip: float) -> None:
+        rate = share * peak_rate(batch)
+        queue = [descent_job(work, rate * work.group["lr"], 1 / self._num_data, clip) for work in batch]
+        run(queue, fused=self._fused)
 
-    def _explores(self, step: int) -> bool:
-        return any(
-            isinstance(schedule, Cyclical) and schedule.explores(step)
-            for schedule in self._schedules.values()
+    def _tuned_step(self, batch: list[Work], norms: list[float], clip: float) -> None:
+        if not self._temperature:
+            self._check_tunable()
+        random = [work for work in batch if not work.group["point"]]
+        settled = self._steps >= self._burn_in
+        self._recovery.before_step(batch, norms, self._buffers)
+        self._tuner.begin(random, self._num_data)
+        if settled:
+            # More data means more curvature.
+            share = clip * min(self._tuned_for / self._num_data, 1.0)
+            stretches = [math.sqrt(share * work.group["lr"]) for work in random]
+            self._thermometer.before_step(random, self._num_data, stretches)
+        else:
+            self._tuned_for, stretches = self._num_data, [math.sqrt(clip)] * len(random)
+            if random:
+                self._tuner.observe(
+                    random, self._num_data, self._temperature, last=self._steps + 1 == self._burn_in
+                )
+        queue = [self._preconditioned_job(*pair) for pair in zip(random, stretches, strict=True)]
+        squares = run(queue, fused=self._fused)
+        if len(random) < len(batch):
+            self._descend([work for work in batch if work.group["point"]], _POINT_RATE, clip)
+
+        culprit = self._recovery.culprit(random, squares, self._temperature, settled=settled)
+        if culprit is not None:
+            exhausted = not self._recovery.can_go_back
+            self._go_back(batch, culprit.slot.label)
+            if exhausted:
+                self._publish(batch)
+                cause = "{} blows up however short the step"
+                raise refusal(
+                    self._steps + 1,
+                    culprit.slot,
+                    cause,
+                    "The weights are back where the chain was last calm.",
+                )
+        elif settled:
+            for work, total in zip(random, squares, strict=True):
+                self._thermometer.after_step(work, total)
+
+    def _preconditioned_job(self, work: Work, stretch: float) -> jobs.Preconditioned:
+        return jobs.Preconditioned(
+            weights=work.weights,
+            gradient=work.gradient,
+            momentum=None if self._friction == 1 else work.slot.buffer("momentum"),
+            length=work.slot.state["length"],
+            prior=work.prior,
+            prior_scale=1 / self._num_data,
+            stretch=stretch,
+            friction=self._friction,
+            noise=jobs.Noise(jobs.NORMAL, self._key, work.slot.index, self._steps),
+            noise_std=math.sqrt(2 * self._friction * self._temperature),
         )
 
-    def _component(self) -> Draws:
-        store = self._store
-        if not store.draws:
-            step, offered = max(self._steps, self._burn_in), store.offered
-            while offered < store.stride:
-                offered += not self._explores(step)
-                step += 1
-            raise StateError(
-                f"There is no draw yet: {step - self._steps} more steps are needed (burn_in={self._burn_in}, "
-                f"thin={store.stride}, and {self._steps} steps have been taken)."
-            )
-        return store.component(copies(self._values([slot for slot in self._slots if self._is_point(slot)])))
+    def _go_back(self, batch: list[Work], tensor: str) -> None:
+        self._note_divergence(tensor)
+        self._recovery.go_back(
+            batch, self._buffers(), _SHRINK_IN_BURN_IN if self._steps < self._burn_in else _SHRINK_AFTER
+        )
+        self._tuner.restart_window()
 
-    def _admit(self, slots: list[Any]) -> None:
-        store = getattr(self, "_store", None)
-        if store is not None:
-            # The draws so far are of a posterior that held these weights fixed.
-            store.load({"stride": store.stride, "offered": 0, "draws": [], "weights": []})
+    def _finish(self, batch: list[Work]) -> None:
+        step_size = next((float(work.group["lr"]) for work in batch if not work.group["point"]), 1.0)
+        sampling = self._sampling()
+        if self._steps % _STEPS_BETWEEN_GIBBS == 0:
+            self._update_scales()
+        super()._finish(batch)
+        if sampling:
+            self._offer_draw(step_size)
+
+    def _update_scales(self) -> None:
+        learned = self._learned_scales()
+        if not learned or not self._temperature or self._explores(self._steps):
+            return
+        rng = self._rng()
+        for scales in learned:
+            if self._descending:
+                scales.keep_broad(scales.slot.weights())
+            else:
+                # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
+                least = 0.0 if self._tuned else self.param_groups[scales.slot.group]["lr"] / self._num_data
+                scales.gibbs(scales.slot.weights(), rng, self._temperature, least)
+
+    def _sampling(self) -> bool:
+        return self._steps >= self._burn_in and not self._explores(self._steps)
+
+    def _explores(self, step: int) -> bool:
+        schedules = () if self._tuned else self._schedules.values()
+        return any(isinstance(schedule, Cyclical) and schedule.explores(step) for schedule in schedules)
+
+    def _steps_to_first_draw(self) -> int:
+        step, offered = max(self._steps, self._burn_in), self._store.offered
+        while offered < self._store.stride:
+            offered += not self._explores(step)
+            step += 1
+        return step - self._steps
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"temperature": self._temperature, "burn_in": self._burn_in}
+        return super()._settings() | {"self_tuned": self._tuned, "friction": self._friction}
+
+    def _evidence(self) -> dict[str, Any]:
+        return super()._evidence() | {"tensors": self._thermometer.readings(self._temperature)}
+
+    def _parts(self) -> dict[str, Any]:
+        return {"tuner": self._tuner, "recovery": self._recovery, "thermometer": self._thermometer}
+
+    def _check_state(self, own: dict[str, Any]) -> None:
+        super()._check_state(own)
+        if own["tuned"] != self._tuned:
+            raise InputError(
+                f"This state is of a sampler {'without' if own['tuned'] else 'with'} an lr. Build this one alike."
+            )
 
     def _own_state(self) -> dict[str, Any]:
-        return super()._own_state() | {"temperature": self._temperature, "store": self._store.state()}
+        own = {"tuned": self._tuned, "tuned_for": self._tuned_for, "last_move": self._last_move}
+        return super()._own_state() | own | {name: part.state() for name, part in self._parts().items()}
 
     def _load_own_state(self, own: dict[str, Any]) -> None:
         super()._load_own_state(own)
-        self._temperature = own["temperature"]
-        self._store.load(own["store"])
+        self._tuned_for, self._last_move = own["tuned_for"], own["last_move"]
+        for name, part in self._parts().items():
+            part.load(own[name])

@@ -17,7 +17,7 @@ class SGHMC(Sampler):
     At T = 0 this is SGD with a momentum of 1 - a.
 
     Args:
-        friction: a, from 0 to 1.
+        friction: a, from 0 to 1. By default 0.1 with a given `lr`, and 0.03 without.
         gradient_variance: Var(g), if it is known. Its heat, b = lr·N·Var(g)/2, is then left out of the noise.
 
     The other arguments are those of `SGLD`.
@@ -30,18 +30,18 @@ class SGHMC(Sampler):
         model: nn.Module,
         *,
         num_data: float,
-        lr: float | Schedule,
+        lr: float | Schedule | None = None,
         prior: Any = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         likelihood: Any = None,
         params: Any = None,
         temperature: float = 1.0,
-        burn_in: int = 1000,
+        burn_in: int = 2000,
         thin: int = 10,
         max_draws: int | None = None,
         draws_dir: str | os.PathLike[str] | None = None,
-        friction: float = 0.1,
+        friction: float | None = None,
         gradient_variance: float = 0.0,
         fused: bool = True,
     ) -> None:

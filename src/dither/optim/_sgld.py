@@ -17,6 +17,8 @@ class SGLD(Sampler):
     The paper's ε is 2·lr/N. At T = 0 this is SGD.
 
     Args:
+        lr: A number or a schedule gives exactly the rule above. Without one, the sampler finds the mode
+            and then a step for each weight during `burn_in`; afterwards `group["lr"]` multiplies that step.
         temperature: T. Only 1 gives the Bayesian posterior.
         burn_in: Steps before any draw is kept.
         thin: Steps between draws.
@@ -34,14 +36,14 @@ class SGLD(Sampler):
         model: nn.Module,
         *,
         num_data: float,
-        lr: float | Schedule,
+        lr: float | Schedule | None = None,
         prior: Any = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
         likelihood: Any = None,
         params: Any = None,
         temperature: float = 1.0,
-        burn_in: int = 1000,
+        burn_in: int = 2000,
         thin: int = 10,
         max_draws: int | None = None,
         draws_dir: str | os.PathLike[str] | None = None,

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dither import _checks
+from dither import _checks, priors
+from dither.diagnostics import Diagnosis
+from dither.diagnostics._verdict import judge
 from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
 from dither.posterior import _archive, _file
 from dither.posterior._arguments import Arguments
+from dither.posterior._arviz import to_datatree
+from dither.posterior._assessment import as_batch, assess
 from dither.posterior._components import Component, Values
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
 from dither.posterior._prediction import predict
@@ -108,9 +112,40 @@ class Posterior:
                 'predict() needs a likelihood: take the posterior with posterior(likelihood="categorical"), '
                 "say. outputs() works without one."
             )
-        outputs = self.outputs(x, draws, seed=seed, batch_size=batch_size)
-        likelihoods = [one for chain, count in self._allot(draws) for one in self._likelihoods(chain, count)]
-        return predict(outputs, self.draw_weights(draws), likelihoods, self._record.get("target_shape"))
+        return self._predict(self.outputs(x, draws, seed=seed, batch_size=batch_size), draws)
+
+    def diagnose(self, data: Any = None, *, validation: Any = None) -> Diagnosis:
+        """A printable verdict, with `.ok` and `.warnings`.
+
+        `fit` has already measured what needs data. After your own loop, pass some training rows as `data`
+        and held-out rows as `validation`, each a pair (x, y), to have those checks made too.
+        """
+        assessment = self._record.get("assessment", {})
+        if data is not None or validation is not None:
+            training = None if data is None else as_batch("data", data)
+            assessment = assessment | assess(
+                self, training, None if validation is None else as_batch("validation", validation)
+            )
+        evidence = self._record.get("evidence", [{}] * len(self._components))
+        return judge(self._record["settings"], evidence, assessment, self.num_draws)
+
+    def as_prior(self) -> priors.Normal:
+        """A normal prior with each weight's posterior mean and standard deviation, for the next batch of data.
+
+        It keeps all of a normal mean-field posterior. Of stored draws it loses the correlations.
+        """
+        std = {name: value for name, value in self.std.items() if value.any()}
+        if not std:
+            raise StateError(
+                "A point estimate has no spread to make a prior from. Use priors.Normal(std, center=posterior.mean)."
+            )
+        return priors.Normal(std, center=self.mean)
+
+    def to_arviz(self, x: Any = None, draws: int | None = None) -> Any:
+        """An ArviZ DataTree with `draws` draws a chain: the weights, and with `x` the outputs as "predictions"."""
+        sizes = [component.size for component in self._components if component.size]
+        wanted = min(sizes, default=_DEFAULT_DRAWS) if draws is None else _checks.count("draws", draws)
+        return to_datatree(self._network, self._components, min([wanted, *sizes]), x)
 
     def save(self, path: _archive.PathLike) -> None:
         """Writes one safetensors file, atomically. `dither.load(path, model)` opens it."""
@@ -134,6 +169,10 @@ class Posterior:
         if self._likelihood is not None:
             shown.append(f"likelihood={type(self._likelihood).__name__}")
         return f"Posterior({', '.join(shown)})"
+
+    def _predict(self, outputs: Tensor, draws: int | None) -> Any:
+        likelihoods = [one for chain, count in self._allot(draws) for one in self._likelihoods(chain, count)]
+        return predict(outputs, self.draw_weights(draws), likelihoods, self._record.get("target_shape"))
 
     def _allot(self, draws: int | None) -> list[tuple[Component, int]]:
         """Shares the draws among the chains, as evenly as their sizes allow."""

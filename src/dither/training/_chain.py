@@ -1,6 +1,7 @@
 """One chain of a fit: an ordinary training loop that can stop after any step and go on exactly."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from dither.errors import InputError
 from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
+from dither.optim._hmc import HMC
 from dither.posterior._arguments import cast
 from dither.training._data import Batch, Source
 from dither.training._plan import Plan
@@ -21,12 +23,12 @@ _VALIDATION_BATCH = 1024
 
 class Chain:
     def __init__(
-        self, index: int, seed: int, module: nn.Module, optimizer: PosteriorOptimizer, plan: Plan
+        self, index: int, seed: int, module: nn.Module, optimizer: PosteriorOptimizer, plan: Plan, end: int
     ) -> None:
         self.index, self.module, self.optimizer = index, module, optimizer
         self.likelihood: Any = optimizer.likelihood
         self.history: list[dict[str, float]] = []
-        self.step = 0
+        self.step, self.end = 0, end
         self._seed, self._plan = seed, plan
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
         self._nll_sum, self._nll_rows = 0.0, 0
@@ -37,21 +39,15 @@ class Chain:
         """Yields after each step, with whether it ended an epoch."""
         plan = self._plan
         self._set_mode(training=True)
-        while self.step < plan.steps:
-            epoch, done = divmod(self.step, plan.batches)
-            for batch in self._epoch(data, epoch, done):
-                self._train_on(batch)
+        while self.step < self.end:
+            epoch = self.step // plan.batches
+            if isinstance(self.optimizer, HMC):
+                self.optimizer.step(lambda: self._backward_on_all(data))
                 self.step += 1
-                if self.step % plan.batches == 0:
-                    break
-                yield False
             else:
-                raise InputError(
-                    f"Epoch {epoch + 1} ended early: the DataLoader gave fewer than {plan.batches} batches."
-                )
-            if (
-                epoch + 1
-            ) * _MOST_REPORTS // plan.epochs > epoch * _MOST_REPORTS // plan.epochs or epoch == 0:
+                yield from self._steps_of_epoch(data)
+            regular = (epoch + 1) % math.ceil(plan.epochs / _MOST_REPORTS) == 0
+            if regular or self.step in (plan.batches, self.end, *plan.early_ends):
                 self._report(epoch + 1, validation)
             self._note_loader(data)
             yield True
@@ -61,6 +57,7 @@ class Chain:
         kept = trained | {name for name, _ in self.module.named_buffers()}
         return {
             "step": self.step,
+            "end": self.end,
             "model": {name: value for name, value in self.module.state_dict().items() if name in kept},
             "likelihood": self.likelihood.state_dict() if isinstance(self.likelihood, nn.Module) else {},
             "optimizer": self.optimizer.state_dict(),
@@ -106,6 +103,34 @@ class Chain:
             self._resumed_generators = None
         return batches
 
+    def _steps_of_epoch(self, data: Source) -> Iterator[bool]:
+        """Yields after every step but the last."""
+        batches = self._plan.batches
+        epoch, done = divmod(self.step, batches)
+        for batch in self._epoch(data, epoch, done):
+            self._train_on(batch)
+            self.step += 1
+            if self.step % batches == 0:
+                return
+            yield False
+        raise InputError(f"Epoch {epoch + 1} ended early: the DataLoader gave fewer than {batches} batches.")
+
+    def _backward_on_all(self, data: Source) -> float:
+        """Batches only bound the memory here."""
+        self.optimizer.zero_grad()
+        total, rows = 0.0, 0
+        for batch in data.batches(self._plan.batch_size):
+            loss = self._nll(batch)
+            loss.backward(loss.new_tensor(len(batch[1]) / data.rows))
+            total, rows = total + loss.item() * len(batch[1]), rows + len(batch[1])
+        if rows != data.rows:
+            raise InputError(
+                f'method="hmc" needs every row at every step, but got {rows} of {data.rows}. Turn drop_last off.'
+            )
+        if math.isfinite(total):
+            self._nll_sum, self._nll_rows = self._nll_sum + total, self._nll_rows + rows
+        return total / rows
+
     def _train_on(self, batch: Batch) -> None:
         optimizer = self.optimizer
         optimizer.zero_grad()
@@ -131,7 +156,7 @@ class Chain:
             "chain": self.index,
             "epoch": epoch,
             "step": self.step,
-            "nll": self._nll_sum / self._nll_rows,
+            "nll": self._nll_sum / self._nll_rows if self._nll_rows else math.nan,
         }
         self._nll_sum, self._nll_rows = 0.0, 0
         if isinstance(self.optimizer, BayesByBackprop):
@@ -155,7 +180,8 @@ class Chain:
         self._set_mode(training=True)
 
     def _set_mode(self, *, training: bool) -> None:
-        if training:
+        # HMC compares energies, so dropout must not change them from one pass to the next.
+        if training and not isinstance(self.optimizer, HMC):
             set_training_mode(self.module)
         else:
             self.module.eval()

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from dither.errors import InputError
 from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
 from dither.optim._draw_store import default_max_draws
+from dither.optim._hmc import HMC
 from dither.optim._map import MAP
 from dither.optim._sghmc import SGHMC
 from dither.optim._sgld import SGLD
@@ -21,11 +23,16 @@ METHODS: dict[str, type[PosteriorOptimizer]] = {
     "sgld": SGLD,
     "sghmc": SGHMC,
     "map": MAP,
+    "hmc": HMC,
 }
 
 _BATCH_SIZE = 128
 _FEWEST_STEPS, _FEWEST_EPOCHS = 4000, 20
 _SMALL_MODEL = 50_000
+# Multiply-adds in a forward pass that take about as long as a step's fixed costs.
+_CHEAP_PASS = 2e7
+_CHAINS, _BURN_IN = 4, 2500
+_RUN_LENGTHS = (2500, 5000, 10_000, 20_000)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Plan:
     chains: int
     draws_per_step: int
     options: dict[str, Any]  # the optimizer's keywords
+    early_ends: tuple[int, ...] = ()  # steps at which the first chain may stop, if it has mixed
 
     @property
     def steps(self) -> int:
@@ -47,45 +55,61 @@ def make_plan(
     method: str,
     source: Source,
     weights: int,
+    cost_of_a_row: Callable[[], float],
     *,
     epochs: int | None,
     batch_size: int | None,
     chains: int | None,
     options: dict[str, Any],
 ) -> Plan:
-    options = dict(options)
+    options = {name: value for name, value in options.items() if value is not None}
     draws_per_step = (
         _checks.count("draws_per_step", options.pop("draws_per_step", 1)) if method == "bbb" else 1
     )
     _check_keywords(method, options)
     options.setdefault("num_data", source.rows)
+    samples = method not in ("bbb", "map")
+    tuned = samples and "lr" not in options
+
     if source.own_batch_size is not None and batch_size not in (None, source.own_batch_size):
         raise InputError(
             f"batch_size={batch_size} clashes with the DataLoader's own, {source.own_batch_size}."
         )
-    batch_size = _checks.count("batch_size", _or(batch_size, source.own_batch_size or _BATCH_SIZE))
-    batches = source.num_batches(batch_size)
-    steps = max(_FEWEST_STEPS, 2 * _checks.count("burn_in", options.get("burn_in", 0), at_least=0))
-    epochs = _checks.count("epochs", _or(epochs, max(_FEWEST_EPOCHS, math.ceil(steps / batches))))
-    if method in ("bbb", "map"):
-        if options.get("lr") is None:
-            options["lr"] = Cosine(1e-2 if weights < _SMALL_MODEL else 1e-3, epochs * batches)
+    # Gradient noise forces a tuned step down, so a tuned sampler takes as many rows as come cheap.
+    cheap_rows = int(_CHEAP_PASS / cost_of_a_row()) if tuned else 0
+    batch_size = _checks.count(
+        "batch_size", _or(batch_size, source.own_batch_size or max(_BATCH_SIZE, cheap_rows))
+    )
+    batch_size = min(batch_size, source.rows)
+    batches = 1 if method == "hmc" else source.num_batches(batch_size)
+
+    burn_in = _checks.count("burn_in", options.get("burn_in", 0), at_least=0)
+    early_ends: tuple[int, ...] = ()
+    if epochs is None and tuned and (source.rows <= cheap_rows or method == "hmc"):
+        burn_in = options.setdefault("burn_in", _BURN_IN)
+        ends = [math.ceil((burn_in + steps) / batches) for steps in _RUN_LENGTHS]
+        epochs, early_ends, chains = ends[-1], tuple(end * batches for end in ends[:-1]), _or(chains, _CHAINS)
+    elif epochs is None:
+        effort = 2 if tuned else 1
+        epochs = max(effort * _FEWEST_EPOCHS, math.ceil(max(effort * _FEWEST_STEPS, 2 * burn_in) / batches))
+    epochs, chains = _checks.count("epochs", epochs), _checks.count("chains", _or(chains, 1))
+
+    if samples:
+        options.setdefault("burn_in", max(epochs * batches // (2 if tuned else 3), tuned))
+        options.setdefault("max_draws", default_max_draws(4 * weights * chains))
+        _plan_thinning(options, method, min((*early_ends, epochs * batches)), epochs * batches)
     else:
-        _plan_draws(options, epochs * batches, weights)
-    return Plan(
-        method, epochs, batch_size, batches, _checks.count("chains", _or(chains, 1)), draws_per_step, options
-    )
+        options.setdefault("lr", Cosine(1e-2 if weights < _SMALL_MODEL else 1e-3, epochs * batches))
+    return Plan(method, epochs, batch_size, batches, chains, draws_per_step, options, early_ends)
 
 
-def _plan_draws(options: dict[str, Any], steps: int, weights: int) -> None:
-    burn_in = options.setdefault("burn_in", steps // 3)
-    max_draws = options["max_draws"] = _checks.count(
-        "max_draws", _or(options.get("max_draws"), default_max_draws(4 * weights))
-    )
-    thin = _checks.count("thin", options.setdefault("thin", max(math.ceil((steps - burn_in) / max_draws), 1)))
-    if burn_in + thin > steps:
+def _plan_thinning(options: dict[str, Any], method: str, fewest_steps: int, most_steps: int) -> None:
+    burn_in, max_draws = options["burn_in"], _checks.count("max_draws", options["max_draws"])
+    spacing = 1 if method == "hmc" else max(math.ceil((fewest_steps - burn_in) / max_draws), 1)
+    thin = _checks.count("thin", options.setdefault("thin", spacing))
+    if burn_in + thin > most_steps:
         raise InputError(
-            f"The run has {steps} steps, which leaves no draw after burn_in={burn_in} and thin={thin}. "
+            f"The run has {most_steps} steps, which leaves no draw after burn_in={burn_in} and thin={thin}. "
             "Those count steps, not epochs: lower them, or raise epochs."
         )
 

@@ -12,7 +12,7 @@ from typing import Any
 from numba import carray, float32, int32, uint32
 
 from dither.kernels import _jobs as jobs
-from dither.kernels._jobs import FLAT, GIVEN, LAPLACE, MIXTURE, NORMAL
+from dither.kernels._jobs import FLAT, GIVEN, LAPLACE, LONGEST_STEP, MIXTURE, NORMAL
 from dither.kernels.fused._compile import helper, reduction
 from dither.kernels.fused._elementary import HALF, ONE, TINY, ZERO, bounded_exp, flushed, softplus_parts
 from dither.kernels.fused._intrinsics import interleave_loops_above, pointer_like
@@ -34,10 +34,10 @@ def _workspace(scratch: Any, index: int) -> Any:
 
 
 @reduction
-def _sum_of_squares(values: Any, count: int) -> Any:
+def _dot(values: Any, others: Any, count: int) -> Any:
     total = values.dtype.type(0)
     for i in range(count):
-        total += values[i] * values[i]
+        total += values[i] * others[i]
     return total
 
 
@@ -138,9 +138,29 @@ def _summed(address: int, values: Any, scale: float, start: int, count: int, scr
     return total
 
 
+@helper
+def _step_length(job: Any, start: int, count: int, scratch: Any) -> Any:
+    """Uses workspace block 5."""
+    length = _block(job.length, start, count, scratch)
+    if job.prior_kind != NORMAL:
+        return length
+    out, real = _workspace(scratch, 5), length.dtype.type
+    if job.prior_values:
+        precision = _block(job.prior_values, start, count, scratch)
+        for i in range(count):
+            longest = real(LONGEST_STEP) / math.sqrt(precision[i])
+            out[i] = length[i] if length[i] < longest else longest
+    else:
+        longest = real(LONGEST_STEP / math.sqrt(job.prior_strength))
+        for i in range(count):
+            out[i] = length[i] if length[i] < longest else longest
+    return out
+
+
 def scan(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
-    return _sum_of_squares(_block(job.weights, start, count, scratch), count)
+    values = _block(job.weights, start, count, scratch)
+    return _dot(values, values, count)
 
 
 def fill(row: Any, start: int, count: int, scratch: Any) -> float:
@@ -179,7 +199,48 @@ def langevin(row: Any, start: int, count: int, scratch: Any) -> float:
         move = velocity
     for i in range(count):
         weights[i] = flushed(weights[i] + move[i])
-    return _sum_of_squares(move, count)
+    return _dot(move, move, count)
+
+
+def preconditioned(row: Any, start: int, count: int, scratch: Any) -> float:
+    job = carray(row, 1)[0]
+    weights = _block(job.weights, start, count, scratch)
+    real = weights.dtype.type
+    stretch, kept, noise_std = real(job.stretch), real(1 - job.friction), real(job.noise_std)
+    force = real(job.stretch / job.prior_scale)
+    noise = _noise(_noise_name(job), start, count, scratch)
+    kick = _drift(job, weights, _gradient(job.gradient, start, count, scratch), start, count, scratch)
+    length = _step_length(job, start, count, scratch)
+    momentum = (
+        _block(job.momentum, start, count, scratch) if job.momentum else _gradient(0, start, count, scratch)
+    )
+    for i in range(count):
+        moving = kept * momentum[i] + (noise_std * noise[i] - force * length[i] * kick[i])
+        momentum[i] = moving
+        weights[i] += stretch * length[i] * moving
+    return _dot(momentum, momentum, count)
+
+
+def change(row: Any, start: int, count: int, scratch: Any) -> float:
+    job = carray(row, 1)[0]
+    weights = _block(job.weights, start, count, scratch)
+    product, num_data = weights.dtype.type(job.last_product), weights.dtype.type(1 / job.prior_scale)
+    drift = _drift(job, weights, _gradient(job.gradient, start, count, scratch), start, count, scratch)
+    length = _step_length(job, start, count, scratch)
+    last, moved = (
+        _block(job.last_drift, start, count, scratch),
+        _block(job.last_change, start, count, scratch),
+    )
+    squares, next_probe = (
+        _block(job.squares, start, count, scratch),
+        _block(job.next_probe, start, count, scratch),
+    )
+    for i in range(count):
+        next_probe[i] += product * moved[i]
+        z = flushed(length[i] * num_data * (drift[i] - last[i]))
+        moved[i], last[i] = z, drift[i]
+        squares[i] += z * z
+    return _dot(moved, _block(job.probe, start, count, scratch), count)
 
 
 def draw(row: Any, start: int, count: int, scratch: Any) -> float:
@@ -257,6 +318,8 @@ RULES: dict[type, Any] = {
     jobs.Fill: fill,
     jobs.Adam: adam,
     jobs.Langevin: langevin,
+    jobs.Preconditioned: preconditioned,
+    jobs.Change: change,
     jobs.Draw: draw,
     jobs.Variational: variational,
 }

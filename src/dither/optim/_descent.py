@@ -1,0 +1,58 @@
+"""The opening of a self-tuned run: Adam, with steps in proportion to each weight's size.
+
+No fixed rate suits both a weight that must reach 100 and one that must settle to within 0.001. A
+proportional step reaches either in a number of steps that grows with the logarithm.
+"""
+
+import math
+
+from torch import Tensor
+
+from dither.kernels import _jobs as jobs
+from dither.optim._adam import adam_job
+from dither.optim._screen import Work
+
+# A short memory, since gradients fall by orders of magnitude on the way down.
+_OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
+_UNIT_OF_ZEROS = 0.1
+_RAMP = 0.05
+_SMALL_MODEL = 20_000
+
+
+def descent_steps(burn_in: int) -> int:
+    return burn_in * 2 // 5
+
+
+def peak_rate(batch: list[Work]) -> float:
+    """The share of its size by which a weight may move in a step."""
+    if any("prior_center" in work.slot.state for work in batch):
+        return 0.002  # the weights are meant to stay near trained ones
+    return 0.04 if sum(work.weights.numel() for work in batch) < _SMALL_MODEL else 0.015
+
+
+def rate_at(step: int, steps: int) -> float:
+    """A short ramp up, then a cosine down, as a share of the peak."""
+    progress = (step + 1) / (steps + 1)
+    return min(progress / _RAMP, 1.0) * 0.5 * (1 + math.cos(math.pi * progress))
+
+
+def unit(work: Work) -> float:
+    """The size of a typical weight in the tensor, when it was first seen."""
+    state = work.slot.state
+    if "unit" not in state:
+        state["unit"] = float(work.weights.norm()) / math.sqrt(work.weights.numel()) or _UNIT_OF_ZEROS
+    return state["unit"]
+
+
+def size(work: Work) -> Tensor:
+    return work.weights.detach().abs() + unit(work)
+
+
+def descent_job(work: Work, rate: float, prior_scale: float, clip: float) -> jobs.Adam:
+    job = adam_job(work, {"lr": rate * unit(work), **_OPTIONS}, prior_scale, clip)
+    return job._replace(growth=1 / unit(work))
+
+
+def forget_descent(work: Work) -> None:
+    for key in ("first", "second", "step"):
+        work.slot.state.pop(key, None)

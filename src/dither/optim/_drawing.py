@@ -1,0 +1,101 @@
+"""What every method that stores draws shares."""
+
+import os
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from dither import _checks, priors
+from dither.errors import StateError
+from dither.optim._base import PosteriorOptimizer, copies
+from dither.optim._draw_store import DrawStore, default_max_draws
+from dither.optim._slot import Slot
+from dither.posterior._components import Draws
+
+
+class DrawingOptimizer(PosteriorOptimizer):
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        temperature: float,
+        burn_in: int,
+        thin: int,
+        max_draws: int | None,
+        draws_dir: str | os.PathLike[str] | None,
+        **shared: Any,
+    ) -> None:
+        self.temperature = temperature
+        self._burn_in = _checks.count("burn_in", burn_in, at_least=0)
+        self._divergences: list[dict[str, Any]] = []
+        super().__init__(model, **shared)
+        if max_draws is None:
+            max_draws = default_max_draws(sum(slot.weights().nbytes for slot in self._random()))
+        self._store = DrawStore(thin, max_draws, draws_dir)
+
+    @property
+    def temperature(self) -> float:
+        """T. Only 1 gives the Bayesian posterior. It can be changed."""
+        return self._temperature
+
+    @temperature.setter
+    def temperature(self, value: float) -> None:
+        self._temperature = _checks.number("temperature", value, at_least=0)
+
+    def _default_prior(self) -> Any:
+        return priors.Hierarchical()
+
+    def _random(self) -> list[Slot]:
+        return [slot for slot in self._slots if not self._is_point(slot)]
+
+    def _rng(self) -> np.random.Generator:
+        """For this step's few random choices. Its key is not one that the kernels' noise uses."""
+        return np.random.Generator(np.random.Philox(key=[self._key, self._steps]))
+
+    def _offer_draw(self, step_size: float) -> None:
+        if self._store.offer():
+            self._store.add(self._values(self._random()), self._buffers(), step_size)
+
+    def _note_divergence(self, tensor: str) -> None:
+        self._divergences.append(
+            {"step": self._steps + 1, "tensor": tensor, "in_burn_in": self._steps < self._burn_in}
+        )
+
+    def _steps_to_first_draw(self) -> int:
+        raise NotImplementedError
+
+    def _component(self) -> Draws:
+        if not self._store.draws:
+            raise StateError(
+                f"There is no draw yet: {self._steps_to_first_draw()} more steps are needed "
+                f"(burn_in={self._burn_in}, thin={self._store.stride}, and {self._steps} steps have been taken)."
+            )
+        return self._store.component(
+            copies(self._values([slot for slot in self._slots if self._is_point(slot)]))
+        )
+
+    def _admit(self, slots: list[Slot]) -> None:
+        store = getattr(self, "_store", None)
+        if store is not None:
+            # The draws so far are of a posterior that held these weights fixed.
+            store.load({"stride": store.stride, "offered": 0, "draws": [], "weights": []})
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"temperature": self._temperature, "burn_in": self._burn_in}
+
+    def _evidence(self) -> dict[str, Any]:
+        return {"divergences": list(self._divergences)}
+
+    def _own_state(self) -> dict[str, Any]:
+        own = {
+            "temperature": self._temperature,
+            "store": self._store.state(),
+            "divergences": list(self._divergences),
+        }
+        return super()._own_state() | own
+
+    def _load_own_state(self, own: dict[str, Any]) -> None:
+        super()._load_own_state(own)
+        self._temperature, self._divergences = own["temperature"], list(own["divergences"])
+        self._store.load(own["store"])

@@ -1,0 +1,75 @@
+"""Measures a sampler's temperatures and gradient noise after burn-in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from dither.optim._screen import Work
+from dither.optim._trace import Trace, some_of
+
+
+class Thermometer:
+    def __init__(self, stride: int, friction: float) -> None:
+        self._trace, self._friction = Trace(stride), friction
+        self._steps = 0
+        self._kinetic: dict[str, list[float]] = {}  # the sum of p², and how many terms it has
+        self._noise: dict[str, list[float]] = {}
+        self._curve: dict[str, Tensor] = {}
+
+    def before_step(self, batch: Sequence[Work], num_data: float, lengths: Sequence[float]) -> None:
+        """A tensor's step length sqrt(lr/N) is its entry in `lengths`, times its tuned lengths if it has any."""
+        self._steps += 1
+        phase = self._steps % self._trace.stride
+        if phase == 0:
+            self._trace.record(batch, num_data)
+        if not 1 <= phase <= 3:
+            return
+        # The second difference of three gradients in a row has 6 times their noise and little else.
+        for work, length in zip(batch, lengths, strict=True):
+            name = work.slot.label
+            if work.gradient is None or (phase > 1 and name not in self._curve):
+                self._curve.pop(name, None)
+                continue
+            gradient = some_of(work.gradient, len(batch))
+            if phase == 1:
+                self._curve[name] = gradient.clone()
+            elif phase == 2:
+                self._curve[name] = self._curve[name].to(gradient).sub(gradient, alpha=2)
+            else:
+                kick = self._curve.pop(name).to(gradient) + gradient
+                if "length" in work.slot.state:
+                    kick *= some_of(work.slot.state["length"], len(batch))
+                _add(self._noise, name, float(kick.dot(kick)) * (length * num_data) ** 2 / 6, len(kick))
+
+    def after_step(self, work: Work, momentum_squares: float) -> None:
+        _add(self._kinetic, work.slot.label, momentum_squares, work.weights.numel())
+
+    def readings(self, temperature: float) -> dict[str, dict[str, float]]:
+        """For each tensor. "gradient_noise" is its variance over that of the injected noise."""
+        found, friction = self._trace.temperatures(), self._friction
+        if not (friction and temperature):
+            return {}
+        for name, (total, terms) in self._kinetic.items():
+            # With this factor, a normal mode's kinetic temperature is also the factor on its variance.
+            kinetic = total / terms * (2 - friction) / 2
+            error = max(kinetic, temperature) * math.sqrt(2 * (2 - friction) / (terms * friction))
+            found.setdefault(name, {}).update(kinetic=kinetic, kinetic_error=error)
+        for name, (total, terms) in self._noise.items():
+            found.setdefault(name, {})["gradient_noise"] = total / terms / (2 * friction * temperature)
+        return found
+
+    def state(self) -> dict[str, Any]:
+        sums = {"kinetic": dict(self._kinetic), "noise": dict(self._noise), "curve": dict(self._curve)}
+        return {"trace": self._trace.state(), "steps": self._steps, **sums}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._trace.load(state["trace"])
+        self._steps, self._curve = state["steps"], dict(state["curve"])
+        self._kinetic, self._noise = dict(state["kinetic"]), dict(state["noise"])
+
+
+def _add(sums: dict[str, list[float]], name: str, total: float, terms: int) -> None:
+    before = sums.get(name, (0.0, 0))
+    sums[name] = [before[0] + total, before[1] + terms]

@@ -1,0 +1,126 @@
+"""Runs a posterior on a sample of the data, and measures what `diagnose` judges."""
+
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import _checks, metrics
+from dither.diagnostics._mixing import FEWEST_DRAWS, mixing
+from dither.errors import InputError
+from dither.likelihoods import Categorical
+from dither.posterior._arguments import Arguments, cast
+from dither.posterior._network import LIKELIHOOD, unprefixed
+from dither.posterior._prediction import Classification, Regression
+
+if TYPE_CHECKING:
+    from dither.posterior._posterior import Posterior
+
+Batch = tuple[Arguments, Tensor]
+SKILL_ROWS = 2000
+_MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
+_MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
+
+
+def as_batch(name: str, data: Any) -> Batch:
+    if not (isinstance(data, tuple | list) and len(data) == 2):
+        raise InputError(f"{name} must be a pair (x, y), got a {type(data).__name__}.")
+    x, y = Arguments.of(data[0]).checked(), _checks.finite("y", _checks.tensor("y", data[1]))
+    if y.shape[:1] != (x.rows,) or not x.rows:
+        raise InputError(f"In {name}, x has {x.rows} rows, but y has shape {tuple(y.shape)}.")
+    return x, y
+
+
+def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if (probe := training or held_out) and (mixed := measure_mixing(posterior, probe)):
+        found["mixing"] = mixed
+    if posterior._likelihood is not None:
+        found |= {
+            name: _skill(posterior, batch)
+            for name, batch in (("training", training), ("held_out", held_out))
+            if batch
+        }
+    return found
+
+
+@torch.no_grad()
+def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | None:
+    """None if there are too few stored draws."""
+    count = min(_MIXING_DRAWS, *(component.size or 0 for component in posterior._components))
+    if count < FEWEST_DRAWS or posterior.settings["method"] == "map":
+        return None
+    x, y = _sample(posterior, batch, _MIXING_ROWS)
+    likelihood = posterior._likelihood_with({})
+    own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
+    predictions, log_likelihood = [], []
+    for chain in posterior._components:
+        draws = list(chain.sample(count, 0))
+        for first in range(0, count, 32):
+            for values, outputs in zip(
+                draws[first:], posterior._network.run(draws[first : first + 32], x, None), strict=False
+            ):
+                for name, value in unprefixed(LIKELIHOOD, values).items():
+                    if name in own:
+                        own[name].data = value.to(outputs.device)
+                outputs = outputs.float() if outputs.element_size() < 4 else outputs
+                log_likelihood.append(
+                    0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
+                )
+                predictions.append(_some_values(outputs, likelihood))
+    shape = len(posterior._components), count
+    return mixing(
+        torch.stack(predictions).double().reshape(*shape, -1).numpy(),
+        torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy(),
+    )
+
+
+def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
+    if isinstance(likelihood, Categorical):
+        outputs = outputs - outputs.mean(-1, keepdim=True)  # a shift of all logits predicts nothing
+    return outputs.flatten()[:: outputs.numel() // _MIXING_VALUES | 1].to("cpu", copy=True)
+
+
+def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
+    x, y = batch
+    if len(y) > 2:
+        width = posterior._network.run(posterior._draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
+        rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
+    if len(y) <= rows:
+        return batch
+    index = torch.linspace(0, len(y) - 1, rows, dtype=torch.float64).long()
+    return x.take(index), y[index]
+
+
+def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
+    """ "gain" is by how much a target's loss is below the best constant's: NLL for labels, else squared error."""
+    x, y = _sample(posterior, batch, SKILL_ROWS)
+    prediction = posterior._predict(posterior._network.run(posterior._draws(32, 0), x, 256), 32)
+    found: dict[str, Any] = {"rows": len(y)}
+    if not prediction.outputs.isfinite().all():
+        return found
+    if isinstance(prediction, Classification):
+        probs, labels = metrics._classes(prediction, y)
+        # Each of several yes-or-no labels has its own base rate.
+        groups = labels.numel() // len(y) if prediction._binary else 1
+        column = torch.arange(len(labels)) % groups * probs.shape[1] + labels
+        constant = torch.bincount(column)[column] * groups / len(labels)
+        gains = probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()
+        found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
+    elif isinstance(prediction, Regression):
+        targets = prediction._targets(y).reshape(len(y), -1)
+        errors = (targets - targets.mean(0)) ** 2 - (
+            targets - prediction.mean.cpu().reshape(targets.shape)
+        ) ** 2
+        gains = (errors / targets.var(0, correction=0).clamp(min=1e-30)).mean(1)
+        found["counts"] = prediction._mixture._discrete
+        with contextlib.suppress(InputError):  # a user's distribution may have no cdf
+            found["coverage"] = metrics.coverage(prediction, targets.reshape(prediction.mean.shape))
+    else:
+        return found
+    return found | {
+        "gain": float(gains.mean()),
+        "gain_error": float(gains.std(correction=0)) / math.sqrt(len(gains)),
+    }

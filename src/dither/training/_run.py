@@ -1,0 +1,176 @@
+"""The chains of one call of `fit`, from their start to the pooled posterior."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dither import _checks
+from dither.diagnostics._verdict import wanted_draws
+from dither.errors import StateError
+from dither.kernels._noise import derive_key
+from dither.optim._base import describe
+from dither.posterior import _file
+from dither.posterior._assessment import SKILL_ROWS, measure_mixing
+from dither.posterior._components import Component, Values
+from dither.posterior._network import fingerprint
+from dither.posterior._posterior import Posterior
+from dither.training._chain import Chain
+from dither.training._checkpoint import Checkpoint, deferred_interrupt
+from dither.training._data import Source
+from dither.training._plan import METHODS, Plan
+from dither.training._progress import progress_bar
+from dither.training._start import continue_from, scatter, working_copy
+
+_SCATTER_AROUND_TRAINED_WEIGHTS = 0.05
+# One chain's estimate of its effective size is rough, so it must promise more than is needed.
+_MARGIN = 2.5
+
+
+class Run:
+    """The chains of one call, run one after another."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        likelihood: Any,
+        groups: list[dict[str, Any]],
+        prior: Any,
+        start: Posterior | None,
+        scatter: float | None,
+        seed: int,
+    ) -> None:
+        self._model, self._likelihood, self._groups = model, likelihood, groups
+        self._prior, self._start, self._seed = prior, start, seed
+        if scatter is None:
+            priors = [prior, *(group.get("prior") for group in groups)]
+            trained = start is not None or any(
+                isinstance(getattr(p, "center", None), str | Mapping) for p in priors
+            )
+            scatter = _SCATTER_AROUND_TRAINED_WEIGHTS if trained else 1.0
+        self._scatter = _checks.number("scatter", scatter, at_least=0, at_most=1)
+        # Not named_parameters(): under a Bayes by Backprop optimizer those may hold a draw.
+        names, means = {name for group in groups for name in group["params"]}, model.state_dict()
+        self.origin: Values = {
+            name: means.get(name, value) for name, value in model.named_parameters() if name in names
+        }
+        self._finished: list[Component] = []
+        self._history: list[dict[str, float]] = []
+        self._evidence: list[dict[str, Any]] = []
+
+    def identity(self, plan: Plan, source: Source) -> dict[str, Any]:
+        frozen = {name: value for name, value in self._model.named_parameters() if name not in self.origin}
+        settings = vars(plan) | plan.options | {"likelihood": _file.describe_likelihood(self._likelihood)}
+        settings |= {
+            "prior": self._prior,
+            "params": self._groups,
+            "scatter": self._scatter,
+            "start": self._start,
+        }
+        for ignored in ("options", "batches", "draws_dir"):
+            settings.pop(ignored, None)
+        return {name: describe(value) for name, value in settings.items()} | {
+            "seed": self._seed,
+            "data": source.identity(),
+            "model": [_file.shapes(self._model), fingerprint(frozen)],
+        }
+
+    def carry_out(
+        self,
+        plan: Plan,
+        source: Source,
+        validation: Source | None,
+        store: Checkpoint | None,
+        *,
+        progress: bool,
+    ) -> Posterior:
+        chain = (
+            self._resume(plan, store.saved) if store and store.saved else self._new_chain(plan, plan.steps)
+        )
+        with (
+            progress_bar(plan.method, plan.chains * plan.steps, enabled=progress) as show,
+            deferred_interrupt(enabled=store is not None) as interrupt,
+        ):
+            while True:
+                for epoch_ended in chain.run(source, validation):
+                    if chain.index == 0 and chain.step in plan.early_ends and _has_mixed(chain, plan, source):
+                        chain.end = chain.step
+                    ended = chain.step == chain.end
+                    if ended or chain.step % 16 == 0:
+                        done = chain.index * plan.steps + chain.step * plan.steps // chain.end
+                        show(done, chain.history[-1] if chain.history else {})
+                    if store and (interrupt.is_set() or ended or store.is_due(epoch_ended=epoch_ended)):
+                        store.write(self._state(plan, chain))
+                    if interrupt.is_set():
+                        raise KeyboardInterrupt
+                last = chain.optimizer.posterior()
+                self._finished += last._components
+                self._history += chain.history
+                self._evidence += last._record["evidence"]
+                if len(self._finished) == plan.chains:
+                    break
+                chain = self._new_chain(plan, chain.end)
+
+        chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
+        record = {
+            "settings": last.settings | chosen,
+            "history": self._history,
+            "evidence": self._evidence,
+            "target_shape": list(source.head(1)[1].shape[1:]),
+        }
+        return Posterior(last._network, last._likelihood, self._finished, record)
+
+    def _new_chain(self, plan: Plan, end: int) -> Chain:
+        index = len(self._finished)
+        seed = derive_key(self._seed, index)
+        module = working_copy(self._model, self.origin)
+        # If the likelihood is part of the model, so is its copy.
+        twins = zip(self._model.modules(), module.modules(), strict=True)
+        likelihood = copy.deepcopy(self._likelihood, {id(original): twin for original, twin in twins})
+        rho = {} if self._start is None else continue_from(self._start, index, module, likelihood)
+        tensors = dict(module.named_parameters())
+        groups = [group | {"params": [tensors[name] for name in group["params"]]} for group in self._groups]
+        optimizer = METHODS[plan.method](
+            module, likelihood=likelihood, prior=self._prior, params=groups, seed=seed, **plan.options
+        )
+        for name, value in rho.items():
+            if "rho" in optimizer.state.get(tensors[name], {}):
+                optimizer.state[tensors[name]]["rho"].copy_(value)
+        # After the optimizer is built, so that center="current" means the same weights in every chain.
+        if index >= (1 if self._start is None else len(self._start._components)):
+            torch.default_generator.manual_seed(derive_key(seed))
+            scatter([tensors[name] for name in self.origin], self._scatter)
+        return Chain(index, seed, module, optimizer, plan, end)
+
+    def _state(self, plan: Plan, chain: Chain) -> dict[str, Any]:
+        return {
+            "chain": chain.state(),
+            "finished": [_file.describe_component(component) for component in self._finished],
+            "history": self._history,
+            "evidence": self._evidence,
+            # The module may be initialised differently next time, and later chains start from it.
+            "origin": self.origin if chain.index + 1 < plan.chains else {},
+        }
+
+    def _resume(self, plan: Plan, saved: dict[str, Any]) -> Chain:
+        family = plan.options.get("family")
+        self._finished = [_file.rebuild_component(chain, "checkpoint", family) for chain in saved["finished"]]
+        self._evidence = saved["evidence"]
+        self._history, self.origin = saved["history"], self.origin | saved["origin"]
+        chain = self._new_chain(plan, saved["chain"]["end"])
+        chain.load(saved.pop("chain"))
+        return chain
+
+
+def _has_mixed(chain: Chain, plan: Plan, source: Source) -> bool:
+    try:
+        mixing = measure_mixing(chain.optimizer.posterior(), source.head(SKILL_ROWS))
+    except StateError:  # no draw yet
+        return False
+    return (
+        mixing is not None
+        and "ess" in mixing
+        and plan.chains * mixing["ess"] >= _MARGIN * wanted_draws(mixing)
+    )
