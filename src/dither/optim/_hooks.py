@@ -32,7 +32,13 @@ class PlainCopies:
         cls, module: nn.Module, before_copy: Callable[[], None], handles: list[RemovableHandle]
     ) -> None:
         """Copies of the module will be made after `before_copy()`, and without these hooks."""
-        vars(module).setdefault("__getstate__", cls(module))._owners[before_copy] = handles
+        attributes = vars(module)
+        if "__getstate__" not in attributes:
+            # A parametrized module deep-copies its attributes in order, so this must precede the parameters.
+            reordered = {"__getstate__": cls(module)} | attributes
+            attributes.clear()
+            attributes.update(reordered)
+        attributes["__getstate__"]._owners[before_copy] = handles
 
     @staticmethod
     def uninstall(module: nn.Module, before_copy: Callable[[], None]) -> None:

@@ -57,7 +57,8 @@ class Slot:
         weights = self.state.get("master", self.parameter)
         if values.shape != weights.shape:
             raise StateError(
-                f"{self.label!r} has shape {tuple(weights.shape)}, but got values of shape {tuple(values.shape)}."
+                f"{self.label!r} has shape {tuple(weights.shape)}, but got values of shape "
+                f"{tuple(values.shape)}."
             )
         if (
             values.dtype is weights.dtype

@@ -4,6 +4,7 @@ While the module holds the mean it is the truth, so weights can be loaded, moved
 a draw, the mean is in the optimizer's state. A draw is a function of (μ, ρ, tick), so it can be made again.
 """
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -31,7 +32,9 @@ def release_holders(parameters: Iterable[Tensor]) -> None:
 
 class WeightSwap:
     def __init__(self, model: nn.Module, family: Family, *, fused: bool) -> None:
-        self.model, self.family, self._fused = model, family, fused
+        # A hook inside compiled code cannot read the mode through torch.compile's own wrapper.
+        self.model: nn.Module = getattr(model, "_orig_mod", model)
+        self.family, self._fused = family, fused
         self.slots: list[Slot] = []
         self.key = self.tick = 0
         self.drawn = False
@@ -57,11 +60,7 @@ class WeightSwap:
             _outside_compilation(self.hold_mean if self.drawn else self.hold_draw)
 
     def hold_draw(self) -> None:
-        if self.released:
-            raise StateError(
-                "This optimizer has let go of the model, through release() or because a newer optimizer "
-                "took over its parameters. Build a new one, and load this one's state_dict() into it."
-            )
+        self._check_attached()
         if self.drawn:
             self._check_untouched()
             return
@@ -80,9 +79,13 @@ class WeightSwap:
     def read_mean(self) -> None:
         """Brings the state's mean up to date."""
         for slot in self.slots:
-            weights = slot.read()
-            if not (self.drawn or self.released):
-                slot.state["mean"].copy_(weights.detach())
+            weights = slot.weights()
+            if self.drawn or self.released:
+                continue
+            if weights is not slot.parameter:
+                # After a resume this copy may hold a draw, and the parameter only a rounded mean.
+                weights.copy_(slot.state["mean"])
+            slot.state["mean"].copy_(slot.read().detach())
 
     def move_on(self) -> None:
         """The next draw will be a fresh one."""
@@ -98,6 +101,7 @@ class WeightSwap:
         self.follow_mode()
 
     def add(self, slots: list[Slot]) -> None:
+        self._check_attached()
         self.hold_mean()
         self._detach()
         self.slots += slots
@@ -125,6 +129,13 @@ class WeightSwap:
         self.drawn = True
         self._versions = [slot.parameter._version for slot in self.slots]
 
+    def _check_attached(self) -> None:
+        if self.released:
+            raise StateError(
+                "This optimizer has let go of the model, through release() or because a newer optimizer "
+                "took over its parameters. Build a new one, and load this one's state_dict() into it."
+            )
+
     def _check_untouched(self) -> None:
         for slot, version in zip(self.slots, self._versions, strict=True):
             if slot.parameter._version != version:
@@ -137,7 +148,7 @@ class WeightSwap:
 
     def _attach(self) -> None:
         random = {id(slot.parameter) for slot in self.slots}
-        # Every module above a random tensor, since `model.forward(x)` and `model.net(x)` skip the root's hook.
+        # Every module above a random tensor: `model.forward(x)` and `model.net(x)` skip the root's hook.
         for module in self.model.modules():
             if not any(id(parameter) in random for parameter in module.parameters()):
                 continue
@@ -151,8 +162,10 @@ class WeightSwap:
             ]
             PlainCopies.install(module, self.hold_mean, handles)
             self._modules.append(module)
+        # Weakly, since the garbage collector cannot see a cycle that runs through a tensor's hook.
+        note_gradient = functools.partial(_note_gradient, weakref.ref(self))
         self._gradient_hooks = [
-            slot.parameter.register_post_accumulate_grad_hook(self._note_gradient)
+            slot.parameter.register_post_accumulate_grad_hook(note_gradient)
             for slot in self.slots
             if slot.parameter.requires_grad
         ]
@@ -165,9 +178,6 @@ class WeightSwap:
             handle.remove()
         self._modules, self._gradient_hooks = [], []
         _attached.discard(self)
-
-    def _note_gradient(self, _parameter: Tensor) -> None:
-        self.gradient_was_drawn = self.drawn
 
     def _give_mean(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: Any) -> None:
         if not self.drawn:
@@ -184,6 +194,11 @@ class WeightSwap:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_modules": [], "_gradient_hooks": []}
+
+
+def _note_gradient(reference: "weakref.ref[WeightSwap]", _parameter: Tensor) -> None:
+    if (swap := reference()) is not None:
+        swap.gradient_was_drawn = swap.drawn
 
 
 def _outside_compilation(function: Any) -> None:
