@@ -15,6 +15,9 @@ def as_groups(params: Any, model: nn.Module) -> list[dict[str, Any]]:
         return [{"params": model}]
     entries = _listed(params)
     groups = [dict(entry) for entry in entries if isinstance(entry, Mapping)]
+    for group in groups:
+        if "params" not in group:
+            raise InputError(f'A parameter group needs "params", but this one has only {list(group)}.')
     loose = [entry for entry in entries if not isinstance(entry, Mapping)]
     return ([{"params": loose}] if loose else []) + groups
 
@@ -23,8 +26,8 @@ def select(params: Any, model: nn.Module) -> list[Tensor]:
     """The trainable tensors meant by names, submodule names, glob patterns, tensors or modules."""
     chosen: dict[Tensor, None] = {}
     for entry in _listed(params):
-        if isinstance(entry, tuple) and len(entry) == 2:  # from named_parameters()
-            entry = entry[1]
+        if isinstance(entry, tuple) and [isinstance(part, str) for part in entry] == [True, False]:
+            entry = entry[1]  # from named_parameters()
         if isinstance(entry, str):
             found = _named(entry, model)
         elif isinstance(entry, nn.Module):
@@ -38,6 +41,9 @@ def select(params: Any, model: nn.Module) -> list[Tensor]:
 
 
 def _listed(params: Any) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        # A checkpoint matches its state to the parameters by position.
+        raise InputError("params is a set, whose order changes from run to run. Pass a list.")
     single = isinstance(params, str | Tensor | nn.Module | Mapping) or not isinstance(params, Iterable)
     return [params] if single else list(params)
 
