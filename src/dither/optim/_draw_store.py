@@ -23,7 +23,7 @@ def default_max_draws(bytes_a_draw: int) -> int:
 
 
 class DrawStore:
-    """Takes every `stride`-th step that it is offered. When full it drops every other draw and doubles that."""
+    """Takes every `stride`-th step offered. When full it drops every other draw and doubles the stride."""
 
     def __init__(self, thin: int, max_draws: int, folder: str | os.PathLike[str] | None) -> None:
         self.stride = _checks.count("thin", thin)
@@ -49,7 +49,7 @@ class DrawStore:
         same = {
             name: previous[name]
             for name, value in buffers.items()
-            if name in previous and torch.equal(previous[name], value.cpu())
+            if name in previous and _equal(previous[name], value.cpu())
         }
         changed = {name: value for name, value in buffers.items() if name not in same}
         self.draws.append(self._keep(weights | changed) | same)
@@ -80,8 +80,22 @@ class DrawStore:
         copied = {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in values.items()
+            if value.layout == torch.strided
         }
-        return copied if self._folder is None or not copied else _spill(copied, self._folder)
+        # Such as a graph's adjacency matrix. The file format cannot hold them.
+        sparse = {name: value.to("cpu", copy=True) for name, value in values.items() if name not in copied}
+        return (copied if self._folder is None or not copied else _spill(copied, self._folder)) | sparse
+
+
+def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.layout == other.layout == torch.strided:
+        return torch.equal(one, other)
+    one, other = one.to_sparse().coalesce(), other.to_sparse().coalesce()
+    return (
+        one.shape == other.shape
+        and torch.equal(one.indices(), other.indices())
+        and torch.equal(one.values(), other.values())
+    )
 
 
 def _spill(values: Values, folder: Path) -> Values:
