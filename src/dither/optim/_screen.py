@@ -16,6 +16,8 @@ from dither.optim._slot import Slot
 LARGEST_WEIGHTS = 1e12
 _LARGEST_GRADIENT = 1e18
 _SAME_NORM_STEPS = 5
+# A hundred times the change that counts as the same norm.
+_TURNED = 1e-3
 DIVERGED = "The run has diverged: lower lr."
 
 
@@ -66,24 +68,35 @@ def _fault(values: Tensor) -> str:
 class OutsideClipping:
     """Spots `clip_grad_norm_`, which shrinks the data's pull but not the prior's or the noise.
 
-    Its mark is a gradient that was edited in place and keeps having the same norm.
+    Its mark is a gradient that was edited in place and keeps the same norm while its direction changes.
     """
 
     def __init__(self) -> None:
         self._norm, self._repeats = 0.0, 0
+        self._sums: list[float] = []
 
     def watch(self, batch: Sequence[Work], norm: float) -> None:
+        if self._repeats >= _SAME_NORM_STEPS:
+            return
         if math.isclose(norm, self._norm, rel_tol=1e-5):
-            edited = any(work.gradient is not None and work.gradient._version for work in batch)
-            self._repeats += bool(edited and norm)
-            if edited and self._repeats == _SAME_NORM_STEPS:
-                self._repeats += 1
+            self._repeats += self._looks_clipped(batch, norm)
+            if self._repeats == _SAME_NORM_STEPS:
                 warnings.warn(
                     f"The gradient's norm keeps being {norm:.4g}, so it looks clipped outside the optimizer. "
                     "That widens the posterior. Pass max_grad_norm= to the optimizer instead.",
                     DitherWarning,
                     stacklevel=2,
                 )
-        elif self._repeats < _SAME_NORM_STEPS and (norm > self._norm or not self._repeats):
+        elif norm > self._norm or not self._repeats:
             # Steps too short to be clipped do not break a run of clipped ones.
-            self._norm, self._repeats = norm, 0
+            self._norm, self._repeats, self._sums = norm, 0, []
+
+    def _looks_clipped(self, batch: Sequence[Work], norm: float) -> bool:
+        gradients = [work.gradient for work in batch if work.gradient is not None]
+        # Autograd's own copies and sums count as edits too, so this alone would accuse a steady gradient.
+        if not any(gradient._version for gradient in gradients):
+            return False
+        sums = [float(gradient.sum()) for gradient in gradients]
+        if len(sums) != len(self._sums):
+            self._sums = sums
+        return math.dist(sums, self._sums) > _TURNED * norm
