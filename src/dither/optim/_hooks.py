@@ -52,7 +52,8 @@ class PlainCopies:
         for before_copy in self._owners:
             before_copy()
         module: Any = self._module()
-        state = dict(type(module).__getstate__(module))
+        kind: Any = type(module)
+        state = dict(kind.__getstate__(module))
         state.pop("__getstate__", None)
         ours = {handle.id for handles in self._owners.values() for handle in handles}
         for name in ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"):
