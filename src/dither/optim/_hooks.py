@@ -32,7 +32,13 @@ class PlainCopies:
         cls, module: nn.Module, before_copy: Callable[[], None], handles: list[RemovableHandle]
     ) -> None:
         """Copies of the module will be made after `before_copy()`, and without these hooks."""
-        vars(module).setdefault("__getstate__", cls(module))._owners[before_copy] = handles
+        attributes = vars(module)
+        if "__getstate__" not in attributes:
+            # A parametrized module deep-copies its attributes in order, so this must precede the parameters.
+            reordered = {"__getstate__": cls(module)} | attributes
+            attributes.clear()
+            attributes.update(reordered)
+        attributes["__getstate__"]._owners[before_copy] = handles
 
     @staticmethod
     def uninstall(module: nn.Module, before_copy: Callable[[], None]) -> None:
@@ -46,7 +52,8 @@ class PlainCopies:
         for before_copy in self._owners:
             before_copy()
         module: Any = self._module()
-        state = dict(type(module).__getstate__(module))
+        kind: Any = type(module)
+        state = dict(kind.__getstate__(module))
         state.pop("__getstate__", None)
         ours = {handle.id for handles in self._owners.values() for handle in handles}
         for name in ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"):
