@@ -12,6 +12,8 @@ from torch import Tensor
 
 from dither.errors import InputError
 
+_NUMBERS = (numbers.Real, np.bool_)
+
 
 def number(
     name: str,
@@ -61,7 +63,11 @@ def tensor(name: str, value: Any) -> Tensor:
         return value
     try:
         # A copy, since torch takes neither read-only arrays nor negative strides.
-        return torch.from_numpy(np.array(value, order="C"))
+        array = np.array(value, order="C")
+        if array.dtype == object and array.size and all(isinstance(v, _NUMBERS) for v in array.flat):
+            # What a table with both boolean and float columns turns into.
+            array = array.astype(float)
+        return torch.from_numpy(array)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be a tensor or an array of numbers, got a {type(value).__name__}: {error}"

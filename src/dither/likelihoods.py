@@ -223,6 +223,11 @@ class NegativeBinomial(_WithSpread):
         logits = outputs + dispersion.log()
         return distributions.NegativeBinomial(1 / dispersion, logits=logits, validate_args=False)
 
+    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        distribution = self.distribution(outputs)
+        # In single precision log(y!) alone is off by a whole nat at a million.
+        return -distribution.log_prob(y.to(distribution.logits)).sum()
+
     def _guess(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.new_ones(_width(outputs))
 

@@ -20,7 +20,8 @@ def nll(prediction: Any, y: Any) -> float:
     if hasattr(prediction, "log_prob"):
         return _mean(-prediction.log_prob(y))
     probs, labels = _classes(prediction, y)
-    return _mean(-probs.gather(1, labels[:, None]).log())
+    rows = len(torch.atleast_1d(_checks.tensor("y", y)))
+    return -probs.gather(1, labels[:, None]).log().sum().item() / rows
 
 
 def accuracy(prediction: Any, y: Any) -> float:
@@ -106,4 +107,6 @@ def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
     if _checks.finite("prediction", probs).min() < 0 or (probs.sum(-1) - 1).abs().max() > 0.02:
         raise InputError("prediction must hold probabilities that add up to 1. Are these logits?")
     labels = likelihoods.Categorical._labels(y, probs.shape).cpu()
+    if not (labels >= 0).any():
+        raise InputError("There are no labels to score: all of them are padding.")
     return probs[labels >= 0], labels[labels >= 0]
