@@ -1,6 +1,6 @@
 """A model's forward arguments, given as a tensor, a tuple or a dict, and its outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,9 @@ class Arguments:
 
     def tensors(self) -> dict[str, Tensor]:
         """Under the names that errors call them by."""
-        values = {f"x[{key!r}]": value for key, value in (*enumerate(self.positional), *self.named.items())}
-        if len(values) == len(self.positional) == 1:
-            values = {"x": self.positional[0]}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        if len(self.positional) == 1 and not self.named:
+            return dict(_tensors_in(self.positional[0], "x"))
+        return dict([*_tensors_in(self.positional, "x"), *_tensors_in(self.named, "x")])
 
     @property
     def rows(self) -> int:
@@ -60,6 +59,13 @@ class Arguments:
     def to(self, like: Tensor) -> "Arguments":
         return self._map(lambda value: cast(value, like), lambda value: isinstance(value, Tensor))
 
+    def copy(self) -> "Arguments":
+        """For a model that may write to its input, as ReLU(inplace=True) does."""
+        return self._map(Tensor.clone, lambda value: isinstance(value, Tensor))
+
+    def detach(self) -> "Arguments":
+        return self._map(Tensor.detach, lambda value: isinstance(value, Tensor) and value.requires_grad)
+
     def call(self, model: nn.Module) -> Tensor:
         """The model's output tensor. A structured output gives its `logits`."""
         try:
@@ -78,10 +84,22 @@ class Arguments:
         return outputs
 
     def _map(self, function: Callable[[Any], Any], applies: Callable[[Any], bool]) -> "Arguments":
-        return Arguments(
-            tuple(function(value) if applies(value) else value for value in self.positional),
-            {name: function(value) if applies(value) else value for name, value in self.named.items()},
-        )
+        def visit(value: Any) -> Any:
+            if applies(value):
+                return function(value)
+            if type(value) is dict:
+                return {name: visit(item) for name, item in value.items()}
+            return type(value)(map(visit, value)) if type(value) in (tuple, list) else value
+
+        return Arguments(visit(self.positional), visit(self.named))
+
+
+def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif type(value) in (dict, tuple, list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors_in(item, f"{name}[{key!r}]")
 
 
 class _ForwardError(InputError, RuntimeError):

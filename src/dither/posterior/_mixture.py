@@ -50,6 +50,8 @@ class Mixture:
         return high.floor() if self._discrete else high
 
     def crps(self, y: Tensor) -> Tensor:
+        if not y.numel():
+            return y
         if isinstance(self.parts, distributions.Normal):
             return self._normal_crps(self.parts.loc, self.parts.scale, y)
         if self._discrete and (last := int(max(self.quantile(1 - 1e-6).max(), y.max()))) < _MOST_COUNTS:
@@ -68,10 +70,13 @@ class Mixture:
         """Twice the pinball loss, integrated over levels on each side of its kink."""
         kink, total = self.cdf(y).clamp(1e-9, 1 - 1e-9), torch.zeros_like(y)
         for node, weight in zip(*np.polynomial.legendre.leggauss(_QUADRATURE_NODES), strict=True):
+            # The sine crowds the nodes towards the tails, where the quantile is steepest.
+            angle = math.pi / 2 * float(node)
+            along, step = (1 + math.sin(angle)) / 2, math.pi / 2 * math.cos(angle) * float(weight)
             for start, width in ((0.0, kink), (kink, 1 - kink)):
-                level = start + width * (node + 1) / 2
+                level = start + width * along
                 error = y - self.quantile(level)
-                total += weight * width * torch.maximum(level * error, (level - 1) * error)
+                total += step * width * torch.maximum(level * error, (level - 1) * error)
         return total
 
 
@@ -108,7 +113,8 @@ def _cdf(parts: distributions.Distribution, y: Tensor) -> Tensor:
     if isinstance(parts, distributions.Poisson):
         return torch.special.gammaincc(terms, parts.rate) * (y >= 0)
     try:
-        # Below a positive distribution's support the formulas give NaN.
-        return parts.cdf(y).nan_to_num(0.0).clamp(0, 1)
+        # Below the support the formulas give NaN, or the mirror image of the cdf.
+        below = y < getattr(parts.support, "lower_bound", -math.inf)
+        return torch.where(below, 0.0, parts.cdf(y).nan_to_num(0.0).clamp(0, 1))
     except NotImplementedError:
         raise InputError(f"Quantiles need a cdf, and {type(parts).__name__} has none.") from None

@@ -48,7 +48,9 @@ class Network:
                         is_buffer = not isinstance(tensors[name], nn.Parameter)
                         tensors[name].data = value.to(tensors[name], copy=is_buffer)
                 torch.clear_autocast_cache()
-                parts = [batch.to(like).call(self.module) for batch in batches]
+                parts = [batch.to(like).copy().call(self.module) for batch in batches]
+                if batch_size:
+                    parts = [_with_row_axis(part, b.rows) for part, b in zip(parts, batches, strict=True)]
                 if size and any(part.shape[:1] != (b.rows,) for part, b in zip(parts, batches, strict=True)):
                     raise InputError(
                         "The model's outputs do not have one row for each input row, so the inputs cannot "
@@ -75,6 +77,11 @@ class Network:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+
+
+def _with_row_axis(outputs: Tensor, rows: int) -> Tensor:
+    """A model that ends in squeeze() drops the axis when a batch has one row."""
+    return outputs[None] if rows == 1 and outputs.shape[:1] != (1,) else outputs
 
 
 def copy_sharing_parameters(module: nn.Module) -> nn.Module:

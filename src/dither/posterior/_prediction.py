@@ -1,6 +1,5 @@
 """Predictions: the mixture over draws, with its uncertainty split into noise and ignorance."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -112,10 +111,8 @@ class Regression(Prediction):
         return values.reshape(self._shape).to(self.outputs)
 
     def _targets(self, y: Any) -> Tensor:
-        check = (
-            self._likelihoods[0]._targets if isinstance(self._likelihoods[0], Likelihood) else _checks.matched
-        )
-        return check(y, self._mixture.shape).cpu().double()
+        likelihood = self._likelihoods[0] if isinstance(self._likelihoods[0], Likelihood) else Likelihood()
+        return likelihood._targets(y, self._mixture.shape).cpu().double()
 
     def _log_probs(self, y: Tensor) -> Tensor:
         return self._mixture.parts.log_prob(self._targets(y))
@@ -134,14 +131,17 @@ def predict(
     common = outputs, draw_weights, likelihoods
     if getattr(type(likelihoods[0]), "distribution", Likelihood.distribution) is Likelihood.distribution:
         return Prediction(*common)
-    classify = functools.partial(Classification, *common)
+
+    def classify(logits: Tensor, *, binary: bool) -> Classification:
+        if binary:
+            logits = logits.reshape(len(logits), *_as_trained(logits.shape[1:], target_shape))
+        return Classification(*common, logits, binary)
+
     if type(likelihoods[0]) is Categorical:
         Categorical._check_classes(outputs[0])
         return classify(outputs, binary=False)
     if type(likelihoods[0]) is Bernoulli:
-        return classify(
-            outputs.reshape(len(outputs), *_as_trained(outputs.shape[1:], target_shape)), binary=True
-        )
+        return classify(outputs, binary=True)
     parts = [likelihood.distribution(drawn) for likelihood, drawn in zip(likelihoods, outputs, strict=True)]
     if isinstance(parts[0], distributions.Categorical | distributions.Bernoulli):
         logits = torch.stack([part.logits for part in parts])
