@@ -28,6 +28,8 @@ def load(
         family: Needed if Bayes by Backprop used a family of your own class.
         on_disk: Leave the draws in the file and page them in as they are used.
     """
+    if isinstance(path, nn.Module):
+        raise InputError("The file comes first: dither.load(path, model).")
     tree = _archive.read(path, "posterior", mapped=on_disk)
     if not isinstance(model, nn.Module):
         raise InputError(

@@ -101,11 +101,13 @@ def _encode(value: Any, key: str, tensors: dict[str, Tensor], stored: dict[Any, 
     if isinstance(value, Tensor):
         memory = value.device, value.untyped_storage().data_ptr()
         view = value.storage_offset(), value.shape, value.stride(), value.dtype
+        # Noise follows the order in memory, so a channels_last tensor must come back as one.
+        layout = {} if value.is_contiguous() else {"order": list(value.dim_order())}
         if memory in stored and stored[memory][0] == view:
-            return {"$tensor": stored[memory][1]}
+            return {"$tensor": stored[memory][1], **layout}
         tensors[key] = value.detach().to("cpu", copy=memory in stored).contiguous()
         stored.setdefault(memory, (view, key))
-        return {"$tensor": key}
+        return {"$tensor": key, **layout}
 
     def child(name: Any, item: Any) -> Any:
         return _encode(item, f"{key}/{name}" if key else str(name), tensors, stored)
@@ -122,7 +124,10 @@ def _encode(value: Any, key: str, tensors: dict[str, Tensor], stored: dict[Any, 
 def _decoder(tensors: dict[str, Tensor]) -> Callable[[dict[str, Any]], Any]:
     def decode(node: dict[str, Any]) -> Any:
         if "$tensor" in node:
-            return tensors[node["$tensor"]]
+            value = tensors[node["$tensor"]]
+            if "order" in node:
+                return torch.empty_permuted(value.shape, node["order"], dtype=value.dtype).copy_(value)
+            return value
         return dict(node["$items"]) if "$items" in node else node
 
     return decode

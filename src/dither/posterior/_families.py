@@ -69,7 +69,8 @@ class Family:
         kind = vars(distributions)[description["class"]]
         if not (isinstance(kind, type) and issubclass(kind, distributions.Distribution)):
             raise KeyError(description["class"])
-        return cls(kind(**{name: float(value) for name, value in description["arguments"].items()}))
+        arguments: dict[str, Any] = {name: float(value) for name, value in description["arguments"].items()}
+        return cls(kind(**arguments))
 
 
 def _sample(source: distributions.Distribution, count: int, seed: int) -> Tensor:

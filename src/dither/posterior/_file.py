@@ -44,7 +44,7 @@ def shapes(model: nn.Module) -> dict[str, list[int]]:
 
 def _check_architecture(path: Any, saved: dict[str, list[int]], given: dict[str, list[int]]) -> None:
     problems = [
-        f"{name.removeprefix(MODEL)!r} has shape {tuple(shape)} in the file and {tuple(given[name])} in the model"
+        f"{_some([name])} has shape {tuple(shape)} in the file and {tuple(given[name])} in the model"
         for name, shape in saved.items()
         if given.get(name, shape) != shape
     ][:3]
@@ -105,7 +105,8 @@ def _rebuild_likelihood(tree: dict[str, Any], path: Any, given: Any) -> Any:
             f"{path} uses your own likelihood, {saved['own_class']}, and a file holds no code. Pass one to "
             "load() as likelihood=."
         )
-    if given is None:
+    # A name alone would replace the saved arguments, such as df, with the defaults.
+    if given is None or (isinstance(given, str) and saved and given == saved.get("name")):
         return likelihoods._BY_NAME[saved["name"]](**saved["arguments"])
 
     likelihood = copy.deepcopy(likelihoods._resolve(given))
