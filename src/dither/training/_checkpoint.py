@@ -59,7 +59,7 @@ class Checkpoint:
 
 @contextlib.contextmanager
 def deferred_interrupt(*, enabled: bool) -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into a flag, so that the step can end and be saved. A second one stops at once."""
+    """Turns the first Ctrl-C into a flag, so that the step can end and be saved. A second stops at once."""
     requested = threading.Event()
     previous = signal.getsignal(signal.SIGINT)
     if (

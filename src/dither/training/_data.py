@@ -1,5 +1,6 @@
 """The forms that training data comes in, behind one interface."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sized
@@ -16,6 +17,7 @@ from dither.posterior._network import fingerprint
 
 Batch = tuple[Arguments, Tensor]
 _TARGET_KEYS = ("labels", "label", "y", "target")
+_END = object()
 
 
 class Source:
@@ -44,7 +46,7 @@ class Source:
         return f"{self.rows} rows"
 
     def generator(self) -> torch.Generator | None:
-        """One that the data shuffles with instead of the global one."""
+        """One whose state a checkpoint must keep besides the global one's."""
         return None
 
     def _take(self, index: slice | Tensor) -> Batch:
@@ -60,9 +62,9 @@ class _Tensors(Source):
         return fingerprint(self._x.tensors() | {"y": self._y})
 
     def _take(self, index: slice | Tensor) -> Batch:
-        if isinstance(index, slice) and index == slice(0, self.rows):
-            return self._x, self._y
-        return self._x.take(index), take_rows(self._y, index)
+        x = self._x if isinstance(index, slice) and index == slice(0, self.rows) else self._x.take(index)
+        # A slice is a view of the caller's data.
+        return x.copy() if isinstance(index, slice) else x, take_rows(self._y, index)
 
 
 class _Dataset(Source):
@@ -78,12 +80,15 @@ class _Loader(Source):
     def __init__(self, loader: torch_data.DataLoader[Any]) -> None:
         self._loader = loader
         sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-        rows = getattr(sampler, "indices", loader.dataset)
-        if isinstance(rows, Sized) and loader.batch_sampler is not None:
-            self.rows, self._count = len(rows), len(loader)
+        found = (getattr(part, "generator", None) for part in (loader, sampler, loader.batch_sampler))
+        self._generators = list(dict.fromkeys(one for one in found if isinstance(one, torch.Generator)))
+        if (rows := _stated_rows(loader, sampler)) is not None:
+            self.rows, self._count = rows, len(loader)
         else:
-            sizes = [len(_split(batch)[1]) for batch in loader]
+            sizes = [len(y) for _, y in self.batches(0)]
             self.rows, self._count = sum(sizes), len(sizes)
+            if loader.batch_sampler is not None and isinstance(loader.dataset, Sized):
+                self.rows = min(self.rows, len(loader.dataset))
         if self.rows and not self._count:
             raise InputError(f"The DataLoader gives no batch: drop_last=True drops all {self.rows} rows.")
         self.own_batch_size = loader.batch_size or math.ceil(self.rows / max(self._count, 1))
@@ -92,18 +97,53 @@ class _Loader(Source):
         return self._count
 
     def batches(self, batch_size: int, *, shuffle: bool = False, skip: int = 0) -> Iterator[Batch]:
-        return map(_split, itertools.islice(self._loader, skip, None))
+        return map(_split, itertools.islice(self._one_pass(), skip, None))
 
     def head(self, rows: int) -> Batch:
-        generator = self.generator()
-        state = None if generator is None else generator.get_state()
         x, y = next(self.batches(rows))
-        if generator is not None and state is not None:
-            generator.set_state(state)
         return x.take(slice(0, rows)), y[:rows]
 
-    def generator(self) -> torch.Generator | None:
-        return self._loader.generator
+    def _one_pass(self) -> Iterator[Any]:
+        """The loader's own generators follow the global one, so that the run's seed decides the order."""
+        states = [
+            torch.Generator(generator.device).manual_seed(int(torch.randint(2**53, ()))).get_state()
+            for generator in self._generators
+        ]
+        with _lent(self._generators, states):
+            batches = iter(self._loader)
+        while True:
+            with _lent(self._generators, states):
+                batch = next(batches, _END)
+            if batch is _END:
+                return
+            yield batch
+
+
+@contextlib.contextmanager
+def _lent(generators: list[torch.Generator], states: list[Tensor]) -> Iterator[None]:
+    """Inside, the generators advance `states`. Afterwards they are as the caller left them."""
+    originals = [generator.get_state() for generator in generators]
+    try:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        yield
+        states[:] = [generator.get_state() for generator in generators]
+    finally:
+        for generator, state in zip(generators, originals, strict=True):
+            generator.set_state(state)
+
+
+def _stated_rows(loader: torch_data.DataLoader[Any], sampler: Any) -> int | None:
+    """How many rows the loader draws from, or None if that takes a pass over it."""
+    if not (isinstance(loader.batch_sampler, torch_data.BatchSampler) and isinstance(loader.dataset, Sized)):
+        return None
+    # These stand for the whole data set, however few rows they give in an epoch.
+    if isinstance(loader.dataset, torch_data.IterableDataset) or isinstance(
+        sampler, torch_data.WeightedRandomSampler | torch_data.DistributedSampler
+    ):
+        return len(loader.dataset)
+    rows = sampler.data_source if isinstance(sampler, torch_data.RandomSampler) else sampler
+    return min(len(rows), len(loader.dataset)) if isinstance(rows, Sized) else None
 
 
 def as_source(data: Any, name: str, batch_size: int | None = None) -> Source:
@@ -135,17 +175,26 @@ def _split(batch: Any) -> Batch:
     if isinstance(batch, Mapping):
         for key in _TARGET_KEYS:
             if key in batch:
-                return _checked({name: value for name, value in batch.items() if name != key}, batch[key])
+                x = {name: value for name, value in batch.items() if name != key}
+                return _checked_batch(x, batch[key])
     elif isinstance(batch, tuple | list) and len(batch) > 1:
-        return _checked(batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1])
+        return _checked_batch(batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1])
     raise InputError(
         f"A batch must be (x, y), or a dict with its targets under one of {', '.join(_TARGET_KEYS)}. "
         f"Got a {type(batch).__name__}."
     )
 
 
+def _checked_batch(x: Any, y: Any) -> Batch:
+    try:
+        return _checked(x, y)
+    except InputError as error:
+        raise InputError(f"In one batch (rows count from its start), {error}") from error
+
+
 def _checked(x: Any, y: Any) -> Batch:
     arguments, targets = Arguments.of(x).checked(), _checks.finite("y", _checks.tensor("y", y)).detach()
     if targets.shape[:1] != (arguments.rows,):
         raise InputError(f"x has {arguments.rows} rows, but y has shape {tuple(targets.shape)}.")
-    return arguments, targets
+    # Features that still carry a graph would send gradients into the module that made them.
+    return arguments.detach(), targets
