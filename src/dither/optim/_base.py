@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dither import _checks, likelihoods, priors
 from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
+from dither.optim._adam import adam_defaults
 from dither.optim._bound_prior import BoundPrior, check_prior
 from dither.optim._scales import Scales
 from dither.optim._screen import OutsideClipping, Work, gradient_norms
@@ -123,9 +124,12 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         for key in param_group.keys() - known:
             hint = " Weight decay is a Normal prior." if key == "weight_decay" else ""
             raise InputError(f"A parameter group takes {', '.join(sorted(known))}; got {key!r}.{hint}")
-        group = self.defaults | param_group | {"params": select(param_group.get("params", []), self._model)}
+        group: dict[str, Any] = self.defaults | param_group
+        group["params"] = select(param_group.get("params", []), self._model)
         group["prior"] = self.defaults["prior"] if group["prior"] is None else group["prior"]
         check_prior(group["prior"])
+        if "betas" in group:
+            group |= adam_defaults(group["betas"], group["eps"])
         position, schedule = len(self.param_groups), group["lr"]
         group["lr"] = _checks.number(
             "lr", schedule(self._steps) if callable(schedule) else schedule, at_least=0
@@ -171,6 +175,8 @@ class PosteriorOptimizer(torch.optim.Optimizer):
                 self._skip()
             elif any(slot.parameter.grad is not None for slot in self._slots):
                 self._step()
+            else:
+                self._idle()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -254,6 +260,9 @@ class PosteriorOptimizer(torch.optim.Optimizer):
 
     def _admit(self, slots: list[Slot]) -> None:
         """After a group has been added."""
+
+    def _idle(self) -> None:
+        """When step() finds no gradient."""
 
     def _skip(self) -> None:
         """When GradScaler found an overflow."""

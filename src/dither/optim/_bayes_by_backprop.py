@@ -169,7 +169,8 @@ class BayesByBackprop(PosteriorOptimizer):
             self._release_with_self()
 
     def _release_with_self(self) -> None:
-        weakref.finalize(self, self._swap.release).atexit = False
+        # Weakly, or a model that refers to its optimizer would keep both alive for ever.
+        weakref.finalize(self, _release, weakref.ref(self._swap)).atexit = False
 
     @contextlib.contextmanager
     def _holding(self, *, draw: bool) -> Iterator[None]:
@@ -245,6 +246,12 @@ class BayesByBackprop(PosteriorOptimizer):
         return normal and self._kl != "sampled"
 
     def _gather(self) -> list[Work]:
+        if self._accumulated and hasattr(self, "grad_scale"):
+            self._drop_sums()
+            raise StateError(
+                "accumulate() cannot be used with a GradScaler, whose scale it does not see. Take one draw "
+                "a step, or use bfloat16 autocast, which needs no scaler."
+            )
         swap = self._swap
         from_draw = swap.drawn if swap.gradient_was_drawn is None else swap.gradient_was_drawn
         if swap.slots and not (from_draw or swap.released):
@@ -267,6 +274,13 @@ class BayesByBackprop(PosteriorOptimizer):
         except BaseException:
             self._drop_sums()
             raise
+
+    def _idle(self) -> None:
+        if self._accumulated:
+            raise StateError(
+                "step() found no gradient after accumulate(). Call accumulate() after each backward() but "
+                "the last."
+            )
 
     def _skip(self) -> None:
         # The same draw would overflow again.
@@ -375,3 +389,8 @@ class BayesByBackprop(PosteriorOptimizer):
         super()._load_own_state(own)
         self._trace.load(own["trace"])
         self._swap.key, self._swap.tick, self._accumulated = self._key, own["tick"], own["accumulated"]
+
+
+def _release(reference: "weakref.ref[WeightSwap]") -> None:
+    if (swap := reference()) is not None:
+        swap.release()

@@ -22,7 +22,7 @@ from dither.optim._thermometer import Thermometer
 from dither.optim._tuner import Tuner
 from dither.schedules import Cyclical
 
-_FRICTION, _TUNED_FRICTION = 0.1, 0.03
+_FRICTION = 0.1
 _STEPS_BETWEEN_GIBBS = 20
 _FEWEST_STEPS_BETWEEN_READINGS = 20
 _SHRINK_IN_BURN_IN, _SHRINK_AFTER = 0.3, 0.7
@@ -40,16 +40,17 @@ class Sampler(DrawingOptimizer):
         **shared: Any,
     ) -> None:
         self._tuned = lr is None
-        if friction is None:
-            friction = _TUNED_FRICTION if self._tuned else _FRICTION
-        self._friction = _checks.number("friction", friction, at_least=0, at_most=1)
+        if friction is not None or not self._tuned:
+            friction = _checks.number(
+                "friction", _FRICTION if friction is None else friction, at_least=0, at_most=1
+            )
         self._gradient_variance = _checks.number("gradient_variance", gradient_variance, at_least=0)
         super().__init__(model, defaults={"lr": 1.0 if lr is None else lr}, **shared)
         self._last_move = 0.0
         self._tuned_for = self._num_data
-        self._tuner, self._recovery = Tuner(self._friction, fused=self._fused), Recovery()
+        self._tuner, self._recovery = Tuner(friction, fused=self._fused), Recovery()
         stride = max(self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS)
-        self._thermometer = Thermometer(stride, self._friction)
+        self._thermometer = Thermometer(stride)
         if self._tuned:
             self._check_tunable()
 
@@ -64,6 +65,10 @@ class Sampler(DrawingOptimizer):
                 raise InputError(
                     f"{type(self).__name__} tunes itself when it has no lr, but {cause}. Pass lr=."
                 )
+
+    @property
+    def _friction(self) -> float:
+        return self._tuner.friction
 
     @property
     def _descending(self) -> bool:
@@ -146,10 +151,9 @@ class Sampler(DrawingOptimizer):
             self._thermometer.before_step(random, self._num_data, stretches)
         else:
             self._tuned_for, stretches = self._num_data, [math.sqrt(clip)] * len(random)
-            if random:
-                self._tuner.observe(
-                    random, self._num_data, self._temperature, last=self._steps + 1 == self._burn_in
-                )
+            last = self._steps + 1 == self._burn_in
+            if random and not self._tuner.observe(random, self._num_data, self._temperature, last=last):
+                return
         queue = [self._preconditioned_job(*pair) for pair in zip(random, stretches, strict=True)]
         squares = run(queue, fused=self._fused)
         if len(random) < len(batch):
@@ -233,7 +237,9 @@ class Sampler(DrawingOptimizer):
         return super()._settings() | {"self_tuned": self._tuned, "friction": self._friction}
 
     def _evidence(self) -> dict[str, Any]:
-        return super()._evidence() | {"tensors": self._thermometer.readings(self._temperature)}
+        return super()._evidence() | {
+            "tensors": self._thermometer.readings(self._temperature, self._friction)
+        }
 
     def _parts(self) -> dict[str, Any]:
         return {"tuner": self._tuner, "recovery": self._recovery, "thermometer": self._thermometer}

@@ -17,7 +17,7 @@ class SGHMC(Sampler):
     At T = 0 this is SGD with a momentum of 1 - a.
 
     Args:
-        friction: a, from 0 to 1. By default 0.1 with a given `lr`, and 0.03 without.
+        friction: a, from 0 to 1. By default 0.1 with a given `lr`, and tuned without.
         gradient_variance: Var(g), if it is known. Its heat, b = lr·N·Var(g)/2, is then left out of the noise.
 
     The other arguments are those of `SGLD`.

@@ -11,8 +11,8 @@ from dither.optim._trace import Trace, some_of
 
 
 class Thermometer:
-    def __init__(self, stride: int, friction: float) -> None:
-        self._trace, self._friction = Trace(stride), friction
+    def __init__(self, stride: int) -> None:
+        self._trace = Trace(stride)
         self._steps = 0
         self._kinetic: dict[str, list[float]] = {}  # the sum of p², and how many terms it has
         self._noise: dict[str, list[float]] = {}
@@ -46,9 +46,9 @@ class Thermometer:
     def after_step(self, work: Work, momentum_squares: float) -> None:
         _add(self._kinetic, work.slot.label, momentum_squares, work.weights.numel())
 
-    def readings(self, temperature: float) -> dict[str, dict[str, float]]:
+    def readings(self, temperature: float, friction: float) -> dict[str, dict[str, float]]:
         """For each tensor. "gradient_noise" is its variance over that of the injected noise."""
-        found, friction = self._trace.temperatures(), self._friction
+        found = self._trace.temperatures()
         if not (friction and temperature):
             return {}
         for name, (total, terms) in self._kinetic.items():

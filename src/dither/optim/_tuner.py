@@ -1,9 +1,9 @@
 """Finds a step length h = sqrt(lr/N) for each weight during burn-in. docs/tuning.md derives the rule.
 
-It watches z = h·N·(u - last u), the change in each step's kick. Along a direction of curvature λ, in
-which gradient noise adds a share r to the injected noise, Var(z)/T is about (lr·λ)² + 4·a·r. Both terms
-make the chain too wide, and the one measurement bounds both. After each window the lengths move to make
-z² equal across weights, and to bring its largest direction, found by power iteration, to the bound.
+It watches z = h·N·(u - last u), the change in each step's kick. Curvature and gradient noise both show in
+z, and both make the chain too wide. Each window ends with a few steps in which the weights stand still,
+which leave only the noise. The lengths then move to make z² equal across weights, and to bring its largest
+direction, found by power iteration, to the most that is allowed.
 """
 
 import math
@@ -16,23 +16,32 @@ from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._descent import forget_descent, size
 from dither.optim._screen import Work
+from dither.optim._trace import some_of
 
-_NOISE_SHARE = 0.1  # the most r
-_CURVATURE = 0.05  # the most (lr·λ)²
+# The share by which the chain's variance may exceed the posterior's: from noise and from curvature in
+# the worst direction, and from curvature over all directions.
+_EXCESS_FROM_NOISE, _EXCESS_AT_MOST, _EXCESS_ON_AVERAGE = 0.1, 0.15, 0.04
+_FEWEST_STILL, _STILL_SHARE = 3, 0.15
 _FIRST_LENGTH = 1e-5  # as a share of a weight's size
 _LONGEST_BLIND_LENGTH = 1e-3  # likewise, where the gradient never changes
 _MOST_GROWTH = 4.0
 _FIRST_WINDOW, _WINDOW_SHARE = 10, 0.15
 _ABOVE_THE_LAYER = 2.0
+_FIRST_FRICTION, _LEAST_FRICTION, _MOST_FRICTION = 0.05, 0.01, 0.5
+_STEPS_BETWEEN_VISITS, _FEWEST_VISITS = 4, 12
 _SCRATCH = ("last_drift", "last_change", "squares", "probe", "next_probe")
 
 
 class Tuner:
-    def __init__(self, friction: float, *, fused: bool) -> None:
-        self._friction, self._fused = friction, fused
-        self._steps = 0
+    def __init__(self, friction: float | None, *, fused: bool) -> None:
+        """Without a friction, that is tuned too."""
+        self.friction = _FIRST_FRICTION if friction is None else friction
+        self._tunes_friction, self._fused = friction is None, fused
+        self._visited: list[Tensor] = []  # a few weights, now and then in this window
+        self._steps = self._weights = 0
         self._products: list[float] = []  # z·probe, for each step of this window
         self._primed = False
+        self._moves = _FIRST_WINDOW  # how many of this window's steps move the weights
 
     def begin(self, batch: list[Work], num_data: float) -> None:
         """Gives a first, short length to any tensor without one."""
@@ -44,35 +53,56 @@ class Tuner:
                 work.slot.buffer("length").copy_(length)
                 forget_descent(work)
 
-    def observe(self, batch: list[Work], num_data: float, temperature: float, *, last: bool) -> None:
-        """Call it before each step of the adaptation."""
+    def observe(self, batch: list[Work], num_data: float, temperature: float, *, last: bool) -> bool:
+        """Call it before each step of the adaptation. It says whether the weights should move in this one."""
         weights = sum(work.weights.numel() for work in batch)
         previous = self._products[-1] if self._products else 0.0
+        # A tensor that has joined or left spoils the window.
+        self._primed &= weights == self._weights
+        self._weights = weights
         product = sum(
             run([self._job(work, num_data, previous, weights) for work in batch], fused=self._fused)
         )
         self._steps += 1
         if self._primed:
             self._products.append(product)
+            if self._tunes_friction and self._steps % _STEPS_BETWEEN_VISITS == 0:
+                self._visited.append(_some(batch, [work.weights for work in batch]))
         else:
             self._clear(batch)
         self._primed = True
-        if len(self._products) >= max(_FIRST_WINDOW, _WINDOW_SHARE * self._steps):
+        if len(self._products) >= self._moves + max(_FEWEST_STILL, _STILL_SHARE * self._moves):
+            if len(self._visited) >= _FEWEST_VISITS:
+                self._adapt_friction(batch, temperature)
             self._adapt(batch, temperature)
+            self._moves = max(_FIRST_WINDOW, int(_WINDOW_SHARE * self._steps))
         if last:
             for work in batch:
                 for key in _SCRATCH:
                     del work.slot.state[key]
+        return len(self._products) < self._moves
 
     def restart_window(self) -> None:
         """After a jump in the weights or the prior, which is not a change that a step made."""
         self._primed = False
 
     def state(self) -> dict[str, Any]:
-        return {"steps": self._steps, "products": list(self._products), "primed": self._primed}
+        window = {
+            "products": list(self._products),
+            "visited": list(self._visited),
+            "primed": self._primed,
+            "moves": self._moves,
+        }
+        return {"steps": self._steps, "weights": self._weights, "friction": self.friction, **window}
 
     def load(self, state: dict[str, Any]) -> None:
         self._steps, self._products, self._primed = state["steps"], list(state["products"]), state["primed"]
+        self._moves = state["moves"]
+        self._weights, self.friction, self._visited = (
+            state["weights"],
+            state["friction"],
+            list(state["visited"]),
+        )
 
     def _job(self, work: Work, num_data: float, previous: float, weights: int) -> jobs.Change:
         slot = work.slot
@@ -91,7 +121,7 @@ class Tuner:
         )
 
     def _clear(self, batch: list[Work]) -> None:
-        self._products = []
+        self._products, self._visited = [], []
         for work in batch:
             for key in ("last_change", "squares", "next_probe"):
                 work.slot.state[key].zero_()
@@ -115,16 +145,30 @@ class Tuner:
             self._turn_probe(batch)
         self._clear(batch)
 
+    def _adapt_friction(self, batch: list[Work], temperature: float) -> None:
+        """Damps the widest direction about critically. Its frequency is a step's length over its width."""
+        widths = torch.stack(self._visited).std(0) / _some(
+            batch, [work.slot.state["length"] for work in batch]
+        )
+        if (widest := float(widths.quantile(0.95)) / math.sqrt(temperature)) > 0:
+            wanted = min(max(0.8 / widest, _LEAST_FRICTION), _MOST_FRICTION)
+            self.friction = math.sqrt(self.friction * wanted)
+
     def _excess(self, typical: float) -> float:
-        """Var(z) in its largest direction, over what is allowed."""
-        products = self._products
-        variance = sum(product**2 for product in products) / len(products)
-        lagged = sum(a * b for a, b in zip(products, products[1:], strict=False)) / (len(products) - 1)
-        # From one step to the next, the noise in z has a correlation of -1/2 and the rest has 1 - a.
-        smooth = min(max((lagged + variance / 2) / (1.5 - self._friction), 0.0), variance)
-        largest = max(variance, typical)
-        smooth = smooth * largest / variance if variance else 0.0
-        return max(largest / (4 * self._friction * _NOISE_SHARE), smooth / _CURVATURE)
+        """Var(z) over what is allowed, by whichever bound is the tightest."""
+        moving, still = (
+            sum(p * p for p in part) / len(part)
+            for part in (self._products[: self._moves], self._products[self._moves :])
+        )
+        # Until the probe has found the largest direction, the average over weights is the better guess.
+        largest = max(moving, still, typical)
+        noise_share = min(still / moving, 1.0) if moving else 0.0
+        # Noise that adds r to the variance gives Var(z) = 4·a·r. Curvature that adds r gives 8·(2 - a)·r².
+        by_noise = max(still, noise_share * largest) / (4 * self.friction * _EXCESS_FROM_NOISE)
+        by_curvature = max(largest / _EXCESS_AT_MOST**2, typical / _EXCESS_ON_AVERAGE**2) / (
+            16 - 8 * self.friction
+        )
+        return max(by_noise, (1 - noise_share) * by_curvature)
 
     def _turn_probe(self, batch: list[Work]) -> None:
         states = [work.slot.state for work in batch]
@@ -134,6 +178,10 @@ class Tuner:
             norm = _norm([state["probe"] for state in states])
             for state in states:
                 state["probe"].div_(norm)
+
+
+def _some(batch: list[Work], tensors: list[Tensor]) -> Tensor:
+    return torch.cat([some_of(tensor.detach(), len(batch)).cpu() for tensor in tensors]).double()
 
 
 def _norm(tensors: list[Tensor]) -> float:

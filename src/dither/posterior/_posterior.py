@@ -60,12 +60,12 @@ class Posterior:
     @property
     def mean(self) -> Values:
         """The mean of each trained parameter, by name."""
-        return dict(self._summary[0])
+        return {name: value.clone() for name, value in self._summary[0].items()}
 
     @property
     def std(self) -> Values:
         """The standard deviation of each trained parameter, by name."""
-        return dict(self._summary[1])
+        return {name: value.clone() for name, value in self._summary[1].items()}
 
     @property
     def likelihood(self) -> Any:
@@ -214,7 +214,8 @@ class Posterior:
             torch.stack(part)
             for part in zip(*(chain.moments(name) for chain in self._components), strict=True)
         )
-        return means.mean(0), variances.mean(0) + means.var(0, correction=0)
+        mean = means.mean(0)
+        return mean, (variances + (means - mean) ** 2).mean(0)
 
     @functools.cached_property
     def _summary(self) -> tuple[Values, Values]:

@@ -32,7 +32,6 @@ class Chain:
         self._seed, self._plan = seed, plan
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
         self._nll_sum, self._nll_rows = 0.0, 0
-        self._loader_state: Tensor | None = None
         self._resumed_generators: list[Tensor] | None = None
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
@@ -49,7 +48,6 @@ class Chain:
             regular = (epoch + 1) % math.ceil(plan.epochs / _MOST_REPORTS) == 0
             if regular or self.step in (plan.batches, self.end, *plan.early_ends):
                 self._report(epoch + 1, validation)
-            self._note_loader(data)
             yield True
 
     def state(self) -> dict[str, Any]:
@@ -63,7 +61,6 @@ class Chain:
             "optimizer": self.optimizer.state_dict(),
             "history": self.history,
             "nll": [self._nll_sum, self._nll_rows],
-            "loader": self._loader_state,
             "generators": [generator.get_state() for generator in self._generators()],
         }
 
@@ -72,7 +69,7 @@ class Chain:
         if isinstance(self.likelihood, nn.Module):
             self.likelihood.load_state_dict(state["likelihood"])
         self.optimizer.load_state_dict(state["optimizer"])
-        self.step, self.history, self._loader_state = state["step"], state["history"], state["loader"]
+        self.step, self.history = state["step"], state["history"]
         self._nll_sum, self._nll_rows = state["nll"]
         self._resumed_generators = state["generators"] if self.step % self._plan.batches else None
 
@@ -84,16 +81,9 @@ class Chain:
             *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
         ]
 
-    def _note_loader(self, data: Source) -> None:
-        if (generator := data.generator()) is not None:
-            self._loader_state = generator.get_state()
-
     def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[Batch]:
         for generator in self._generators():
             generator.manual_seed(self._seed + epoch)
-        if (own := data.generator()) is not None and self._loader_state is not None:
-            own.set_state(self._loader_state)
-        self._note_loader(data)
         # To resume within an epoch, replay its order up to the last batch done, then restore the generators.
         batches = data.batches(self._plan.batch_size, shuffle=True, skip=max(done - 1, 0))
         if self._resumed_generators is not None:

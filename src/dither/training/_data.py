@@ -45,10 +45,6 @@ class Source:
         """What a checkpoint remembers of the data."""
         return f"{self.rows} rows"
 
-    def generator(self) -> torch.Generator | None:
-        """One whose state a checkpoint must keep besides the global one's."""
-        return None
-
     def _take(self, index: slice | Tensor) -> Batch:
         raise NotImplementedError
 

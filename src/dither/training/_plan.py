@@ -31,7 +31,7 @@ _FEWEST_STEPS, _FEWEST_EPOCHS = 4000, 20
 _SMALL_MODEL = 50_000
 # Multiply-adds in a forward pass that take about as long as a step's fixed costs.
 _CHEAP_PASS = 2e7
-_CHAINS, _BURN_IN = 4, 2500
+_CHAINS, _BURN_IN = 4, 2000
 _RUN_LENGTHS = (2500, 5000, 10_000, 20_000)
 
 

@@ -1,6 +1,7 @@
 """The chains of one call of `fit`, from their start to the pooled posterior."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from dither.optim._base import describe
 from dither.posterior import _file
 from dither.posterior._assessment import SKILL_ROWS, measure_mixing
 from dither.posterior._components import Component, Values
-from dither.posterior._network import fingerprint
+from dither.posterior._network import MODEL, Network, fingerprint, prefixed
 from dither.posterior._posterior import Posterior
 from dither.training._chain import Chain
 from dither.training._checkpoint import Checkpoint, deferred_interrupt
@@ -105,7 +106,7 @@ class Run:
                         store.write(self._state(plan, chain))
                     if interrupt.is_set():
                         raise KeyboardInterrupt
-                last = chain.optimizer.posterior()
+                last = self._posterior(chain)
                 self._finished += last._components
                 self._history += chain.history
                 self._evidence += last._record["evidence"]
@@ -121,6 +122,18 @@ class Run:
             "target_shape": list(source.head(1)[1].shape[1:]),
         }
         return Posterior(last._network, last._likelihood, self._finished, record)
+
+    def _posterior(self, chain: Chain) -> Posterior:
+        """Weights that came from `start` and stayed frozen belong to the chain, not to the caller's model."""
+        own = chain.optimizer.posterior()
+        names = set(self._start._network.trained if self._start else ()) - set(own._network.trained)
+        if not names:
+            return own
+        weights = prefixed(MODEL, chain.module.named_parameters())
+        inherited = {name: value.detach() for name, value in weights.items() if name in names}
+        components = [dataclasses.replace(one, fixed=one.fixed | inherited) for one in own._components]
+        network = Network(chain.module, [*own._network.trained, *inherited])
+        return Posterior(network, own._likelihood, components, own._record)
 
     def _new_chain(self, plan: Plan, end: int) -> Chain:
         index = len(self._finished)
