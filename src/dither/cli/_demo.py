@@ -1,0 +1,72 @@
+"""`dither demo`."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dither.errors import InputError
+
+if TYPE_CHECKING:
+    from dither.demo._experiment import Results
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the picture.")] = Path(
+        "dither-demo"
+    ),
+) -> None:
+    """Train on handwritten digits, then see what each method makes of other images."""
+    _prepare(out)
+    typer.echo("Training one network three ways. The first run also compiles the kernels.", err=True)
+    from dither.demo._experiment import run
+    from dither.report._demo import demo_figure
+
+    results = run()
+    _show(results)
+    picture = out / "demo.png"
+    demo_figure(results).savefig(picture)
+    typer.echo(f"\nSaved {picture}")
+
+
+def _prepare(folder: Path) -> None:
+    """Fails before the training, not after it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Give --out another folder.") from error
+
+
+def _show(results: "Results") -> None:
+    methods, kinds = results.methods, list(results.images)
+    tables = {
+        "Held-out digits": {
+            "accuracy": [f"{method.accuracy:.1%}" for method in methods],
+            "NLL (lower is better)": [f"{method.nll:.3f}" for method in methods],
+            "calibration error (lower is better)": [f"{method.calibration_error:.3f}" for method in methods],
+        },
+        "Mean confidence in the top guess": {
+            kind: [f"{method.mean_confidence(kind):.0%}" for method in methods] for kind in kinds
+        },
+        "Told from digits by entropy (AUROC)": {
+            kind: [f"{method.auroc[kind]:.3f}" for method in methods] for kind in methods[0].auroc
+        },
+    }
+    names = [method.name for method in methods]
+
+    def line(label: str, cells: list[str]) -> str:
+        return f"{label:38}" + "".join(c.rjust(max(len(n), 6) + 3) for c, n in zip(cells, names, strict=True))
+
+    typer.echo(f"\n{results.setup}")
+    for title, rows in tables.items():
+        typer.secho(f"\n{line(title, names)}", bold=True)
+        for label, cells in rows.items():
+            typer.echo(line(f"  {label}", cells))
+    typer.echo("\n" + "\n".join(results.findings()) + "\n")
+    for method in methods:
+        typer.echo(f"{method.name}: {method.settings}")
+    for method in methods:
+        for caution in method.cautions:
+            typer.echo(f"Note on {method.name}: {caution}", err=True)

@@ -1,0 +1,1 @@
+"""The experiment behind `dither demo`. Private, and built on the public interface alone."""
