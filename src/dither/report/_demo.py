@@ -67,7 +67,7 @@ def _answer_height(row: int) -> float:
 
 
 def _examples(axes: Axes, results: Results, kind: str) -> None:
-    for index, image in enumerate(results.images[kind][:_EXAMPLES]):
+    for index, image in enumerate(results.images[kind][:_EXAMPLES].numpy()):
         box = (index + 0.05, index + 0.95, 0, 0.9)
         axes.imshow(image.reshape(SIDE, SIDE), cmap="Greys", vmin=-0.1, vmax=1, extent=box)
         for row, (method, colour) in enumerate(zip(results.methods, _COLOURS, strict=True)):
