@@ -1,5 +1,7 @@
 """The picture of `dither demo`: a column for each kind of image, a colour for each method."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,9 +20,9 @@ _BINS = np.linspace(0.1, 1, 19)
 def demo_figure(results: Results) -> Figure:
     figure = Figure(figsize=(13, 8), dpi=110, facecolor="white")
     methods = list(zip(results.methods, _COLOURS, strict=True))
-    columns = {"ncols": len(results.images), "left": 0.14, "right": 0.975, "wspace": 0.14}
-    above = figure.add_gridspec(1, top=0.765, bottom=0.555, **columns).subplots()
-    below = figure.add_gridspec(len(methods), top=0.49, bottom=0.165, hspace=0.15, **columns).subplots()
+    columns: dict[str, Any] = {"ncols": len(results.images), "left": 0.14, "right": 0.975, "wspace": 0.14}
+    above: Any = figure.add_gridspec(1, top=0.765, bottom=0.555, **columns).subplots()
+    below: Any = figure.add_gridspec(len(methods), top=0.49, bottom=0.165, hspace=0.15, **columns).subplots()
 
     for column, kind in enumerate(results.images):
         _examples(above[column], results, kind)
@@ -30,8 +32,8 @@ def demo_figure(results: Results) -> Figure:
         below[-1, column].set_xlabel("confidence in the top guess", fontsize=9, color=_GREY)
     for row, (method, colour) in enumerate(methods):
         style = {"color": colour, "weight": "bold", "ha": "right", "va": "center"}
-        above[0].text(-0.15, _answer_height(row), method.name, **style)  # type: ignore[arg-type]
-        below[row, 0].set_ylabel(method.name, rotation=0, labelpad=8, **style)  # type: ignore[arg-type]
+        above[0].text(-0.15, _answer_height(row), method.name, **style)
+        below[row, 0].set_ylabel(method.name, rotation=0, labelpad=8, **style)
 
     count = len(results.images[DIGITS])
     figure.text(
