@@ -30,7 +30,7 @@ def reference(name: str, split: data.Split, chains: range, gradients: int, cache
         path = cache / f"{name}-{gradients}-{chain}.npz"
         if not path.exists():
             arrays = split.x.numpy(), split.y.numpy(), split.held_out_x.numpy()
-            outputs, noise, acceptance, _ = reference_hmc.run_chain(*arrays, split.outputs, gradients, chain)
+            outputs, noise, acceptance = reference_hmc.run_chain(*arrays, split.outputs, gradients, chain)
             np.savez(path, outputs=outputs, noise=noise, acceptance=acceptance)
         runs.append(np.load(path))
     outputs, noise = (

@@ -70,7 +70,7 @@ def trajectory(x, y, start, ends, precision, step, momentum):
 
 
 def run_chain(x, y, held_out_x, outputs, gradients, seed):
-    """After warm-up: the held-out outputs and the noise level of every trajectory, and the acceptance rate."""
+    """After warm-up: each trajectory's held-out outputs and noise level, and the acceptance rate."""
     rng = np.random.default_rng(seed)
     sizes = np.array([x.shape[1] * HIDDEN, HIDDEN, HIDDEN * outputs, outputs, 1])
     ends, starts = sizes.cumsum(), sizes.cumsum() - sizes
@@ -99,4 +99,4 @@ def run_chain(x, y, held_out_x, outputs, gradients, seed):
             draws.append(forward(held_out_x, flat, ends)[1])
             noise.append(np.exp(flat[-1]))
             accepted.append(chance)
-    return np.array(draws), np.array(noise), float(np.mean(accepted)), np.sqrt(variance[:4])
+    return np.array(draws), np.array(noise), float(np.mean(accepted))

@@ -16,7 +16,7 @@ from torch import nn
 
 import dither
 
-NUM_DATA, BATCH, BATCHES = 60_000, 128, 64
+NUM_DATA, BATCH, BATCHES, WARM_UP = 60_000, 128, 64, 100
 NORMAL, MIXTURE = dither.priors.Normal(1.0), dither.priors.ScaleMixture()
 
 
@@ -30,11 +30,22 @@ def ours(method: Any, **options: Any) -> Callable[[nn.Module], torch.optim.Optim
     return lambda model: method(model, num_data=NUM_DATA, seed=0, **options)
 
 
+def adapting_for_ever(model: nn.Module) -> torch.optim.Optimizer:
+    """The dearest part of burn-in. The step count is set to skip the descent that comes before it."""
+    optimizer = dither.SGHMC(model, num_data=NUM_DATA, seed=0, burn_in=10**6)
+    state = optimizer.state_dict()
+    state["dither"]["steps"] = 10**6 // 2
+    optimizer.load_state_dict(state)
+    return optimizer
+
+
 CONTENDERS = {
     "SGD": Contender(lambda model: torch.optim.SGD(model.parameters(), lr=0.01)),
     "SGLD": Contender(ours(dither.SGLD, lr=0.01, prior=NORMAL, burn_in=0, thin=100), "SGD", 1.15),
     "momentum SGD": Contender(lambda model: torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)),
     "SGHMC": Contender(ours(dither.SGHMC, lr=0.001, prior=NORMAL, burn_in=0, thin=100), "momentum SGD", 1.15),
+    "self-tuned SGHMC": Contender(ours(dither.SGHMC, burn_in=WARM_UP, thin=100), "momentum SGD", 1.25),
+    "the same, adapting": Contender(adapting_for_ever, "momentum SGD"),
     "fused Adam": Contender(lambda model: torch.optim.Adam(model.parameters(), fused=True)),
     "MAP": Contender(ours(dither.MAP, prior=NORMAL), "fused Adam"),
     "BBB, mixture prior": Contender(ours(dither.BayesByBackprop, prior=MIXTURE), "fused Adam", 1.35),
@@ -74,7 +85,7 @@ def measure(width: int, rounds: int, steps: int) -> None:
     trainers = {name: Trainer(contender, width) for name, contender in CONTENDERS.items()}
     times: dict[str, list[float]] = {name: [] for name in trainers}
     for trainer in trainers.values():
-        trainer.seconds_a_step(steps)
+        trainer.seconds_a_step(WARM_UP)
     for _ in range(rounds):
         for name, trainer in trainers.items():
             trainer.seconds_a_step(2)  # brings this one's state back into the cache
@@ -89,7 +100,8 @@ def measure(width: int, rounds: int, steps: int) -> None:
                 ours / theirs for ours, theirs in zip(times[name], times[contender.baseline], strict=True)
             ]
             low, middle, high = statistics.quantiles(ratios)
-            line += f"{middle:7.2f}{f'{low:.2f}-{high:.2f}':>12}{contender.target or '':>8}  to {contender.baseline}"
+            line += f"{middle:7.2f}{f'{low:.2f}-{high:.2f}':>12}"
+            line += f"{contender.target or '':>8}  to {contender.baseline}"
         print(line)
 
 

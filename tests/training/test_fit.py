@@ -237,7 +237,8 @@ def test_draws_per_step_gives_each_batch_several_different_draws(fit):
 
     class Watched(nn.Linear):
         def forward(self, x):
-            seen.append(self.weight[0, 0].item())
+            if self.training:
+                seen.append(self.weight[0, 0].item())
             return super().forward(x)
 
     options = {"method": "bbb", "draws_per_step": 3, "lr": 0.0, "init_std": 0.1}

@@ -81,8 +81,8 @@ def _divergences(diagnosis: Diagnosis, settings: dict[str, Any], evidence: list[
         )
         if len(late) > 0.01 * trajectories:
             diagnosis.warnings.append(
-                f"{len(late)} of {trajectories} trajectories diverged, so part of the posterior may be out of "
-                "reach. Raise burn_in, or use a narrower prior."
+                f"{len(late)} of {trajectories} trajectories diverged, so part of the posterior may be "
+                "out of reach. Raise burn_in, or use a narrower prior."
             )
         elif acceptance < 0.4:
             diagnosis.warnings.append(
@@ -168,9 +168,9 @@ def _mixing(
     ess, wanted = min(mixing["ess"], mixing.get("log_likelihood_ess", math.inf)), wanted_draws(mixing)
     if chains > 1 and r_hat > _APART_R_HAT:
         diagnosis.warnings.append(
-            f"The chains disagree (R-hat {r_hat:.3g}): they are stuck in different modes, or have not had time "
-            f"to meet. The pool weights each equally, which may be wrong. {_LONGER}, add chains, or use "
-            "schedules.Cyclical as lr."
+            f"The chains disagree (R-hat {r_hat:.3g}): they are stuck in different modes, or have not "
+            f"had time to meet. The pool weights each equally, which may be wrong. {_LONGER}, add chains, "
+            "or use schedules.Cyclical as lr."
         )
     elif r_hat > _LARGEST_R_HAT[mixing["small"]] or ess < wanted:
         capped = draws < wanted and ess > draws / 2
@@ -178,8 +178,8 @@ def _mixing(
         if settings["method"] == "sgld" and not capped:
             advice += ', or use method="sghmc", which mixes faster'
         diagnosis.warnings.append(
-            f"The run is too short: its {draws} draws are worth {ess:.0f} independent ones, where {wanted} are "
-            f"wanted, and R-hat is {r_hat:.3g}, where {_LARGEST_R_HAT[mixing['small']]} is the most. {advice}."
+            f"The run is too short: its {draws} draws are worth {ess:.0f} independent ones ({wanted} "
+            f"are wanted), and R-hat is {r_hat:.3g} (at most {_LARGEST_R_HAT[mixing['small']]}). {advice}."
         )
 
 
@@ -188,8 +188,9 @@ def _variational(diagnosis: Diagnosis) -> None:
         diagnosis.warnings.append(f"The fit is too short to tell whether it has converged. {_LONGER}.")
     if unbalanced := _outside(diagnosis, "balance", 0.6, 1.6):
         growing = min(unbalanced.values()) < 1
+        trend = "growing, so the posterior is too narrow" if growing else "shrinking"
         diagnosis.warnings.append(
-            f"The fit has not converged: σ is still {'growing, so the posterior is too narrow' if growing else 'shrinking'}. "
+            f"The fit has not converged: σ is still {trend}. "
             f"Its balance should be 1, and is {_listed(unbalanced)}. {_LONGER}, raise lr, or start from a "
             f"{'larger' if growing else 'smaller'} init_std."
         )
@@ -206,7 +207,7 @@ def _variational(diagnosis: Diagnosis) -> None:
     ]
     if silent:
         diagnosis.warnings.append(
-            f"The fit has collapsed to the prior: no weight of {', '.join(silent[:3])} is as much as one σ from "
+            f"The fit has collapsed to the prior: no weight of {', '.join(silent[:3])} is even one σ from "
             "the prior's centre. Check num_data; then use a smaller network, a wider prior, KLWarmup or a "
             "lower kl_weight."
         )
@@ -245,6 +246,6 @@ def _skill(diagnosis: Diagnosis, assessment: dict[str, Any]) -> None:
             else "Train longer, or use a wider prior or a sampler"
         )
         diagnosis.warnings.append(
-            f"On held-out data the model is {100 * abs(gap):.0f} points {'more' if gap > 0 else 'less'} confident than it is "
-            f"accurate. {advice}."
+            f"On held-out data the model is {100 * abs(gap):.0f} points {'more' if gap > 0 else 'less'} "
+            f"confident than it is accurate. {advice}."
         )

@@ -129,8 +129,8 @@ class Draw(NamedTuple):
 class Variational(NamedTuple):
     """Bayes by Backprop. `weights` holds the draw made with `noise`, and gets the one of `next_noise`.
 
-    With `draws` = 0 and `rates` = STANDSTILL the gradients are only added to the sums. Otherwise Adam takes their mean over that
-    many draws.
+    With `draws` = 0 and `rates` = STANDSTILL the gradients are only added to the sums. Otherwise
+    Adam takes their mean over that many draws.
     """
 
     weights: Tensor

@@ -188,7 +188,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
             slot.parameter.grad = None
 
     def posterior(self, likelihood: Any = None) -> Posterior:
-        """A snapshot of the posterior so far. `predict` needs a likelihood, given here or to the optimizer."""
+        """A snapshot of the posterior so far. `predict` needs a likelihood, given here or at the start."""
         likelihood = self._trained_likelihood(likelihood)
         with torch.no_grad():
             component = self._component()
@@ -351,7 +351,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         name = type(likelihood).__name__
         if likelihood is not self.likelihood and _learned(self.likelihood):
             raise InputError(
-                f"This optimizer trained its own {type(self.likelihood).__name__} likelihood with the weights. "
+                f"This optimizer trained its own {type(self.likelihood).__name__} likelihood. "
                 "Call posterior() without one."
             )
         if learned := _learned(likelihood):
@@ -411,7 +411,7 @@ def fresh_seed() -> int:
 
 
 def describe(setting: Any) -> str:
-    """A prior or a schedule in words, without a memory address, so that it is the same in the next process."""
+    """A setting in words, without a memory address, so that it is the same in the next process."""
     return re.sub(r" at 0x[0-9a-fA-F]+", "", getattr(setting, "__name__", None) or repr(setting))
 
 

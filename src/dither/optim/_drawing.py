@@ -69,7 +69,7 @@ class DrawingOptimizer(PosteriorOptimizer):
         if not self._store.draws:
             raise StateError(
                 f"There is no draw yet: {self._steps_to_first_draw()} more steps are needed "
-                f"(burn_in={self._burn_in}, thin={self._store.stride}, and {self._steps} steps have been taken)."
+                f"(burn_in={self._burn_in}, thin={self._store.stride}, and {self._steps} steps taken)."
             )
         return self._store.component(
             copies(self._values([slot for slot in self._slots if self._is_point(slot)]))

@@ -248,7 +248,7 @@ class Sampler(DrawingOptimizer):
         super()._check_state(own)
         if own["tuned"] != self._tuned:
             raise InputError(
-                f"This state is of a sampler {'without' if own['tuned'] else 'with'} an lr. Build this one alike."
+                f"This state is of a sampler {'without' if own['tuned'] else 'with'} an lr, unlike this one."
             )
 
     def _own_state(self) -> dict[str, Any]:

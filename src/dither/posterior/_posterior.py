@@ -130,19 +130,20 @@ class Posterior:
         return judge(self._record["settings"], evidence, assessment, self.num_draws)
 
     def as_prior(self) -> priors.Normal:
-        """A normal prior with each weight's posterior mean and standard deviation, for the next batch of data.
+        """A normal prior with each weight's posterior mean and std, for the next batch of data.
 
         It keeps all of a normal mean-field posterior. Of stored draws it loses the correlations.
         """
         std = {name: value for name, value in self.std.items() if value.any()}
         if not std:
             raise StateError(
-                "A point estimate has no spread to make a prior from. Use priors.Normal(std, center=posterior.mean)."
+                "A point estimate has no spread to make a prior from. "
+                "Use priors.Normal(std, center=posterior.mean)."
             )
         return priors.Normal(std, center=self.mean)
 
     def to_arviz(self, x: Any = None, draws: int | None = None) -> Any:
-        """An ArviZ DataTree with `draws` draws a chain: the weights, and with `x` the outputs as "predictions"."""
+        """An ArviZ DataTree of `draws` draws a chain: the weights, and the outputs on `x` if given."""
         sizes = [component.size for component in self._components if component.size]
         wanted = min(sizes, default=_DEFAULT_DRAWS) if draws is None else _checks.count("draws", draws)
         return to_datatree(self._network, self._components, min([wanted, *sizes]), x)

@@ -115,7 +115,8 @@ class Chain:
             total, rows = total + loss.item() * len(batch[1]), rows + len(batch[1])
         if rows != data.rows:
             raise InputError(
-                f'method="hmc" needs every row at every step, but got {rows} of {data.rows}. Turn drop_last off.'
+                f'method="hmc" needs every row at every step, but got {rows} of {data.rows}. '
+                "Turn drop_last off."
             )
         if math.isfinite(total):
             self._nll_sum, self._nll_rows = self._nll_sum + total, self._nll_rows + rows

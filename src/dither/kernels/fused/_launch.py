@@ -31,7 +31,8 @@ if hasattr(os, "register_at_fork"):
 
 def launch(jobs: Sequence[Any]) -> list[float]:
     """The jobs are of one type and dtype. Returns the sum that each reports."""
-    kernel = _kernel(type(jobs[0]), jobs[0].weights.dtype).address
+    job_type: Any = type(jobs[0])
+    kernel = _kernel(job_type, jobs[0].weights.dtype).address
     table, weights = pack(jobs)
     torch_threads = torch.get_num_threads()
     threads = min(torch_threads, _MOST_THREADS, weights // _WEIGHTS_PER_THREAD)

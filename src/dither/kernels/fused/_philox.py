@@ -1,4 +1,4 @@
-"""Counter-based noise: Philox-4x32-10 (Salmon et al. 2011), then Box-Muller.
+"""Counter-based noise: Philox-4x32 (Salmon et al. 2011), then Box-Muller.
 
 The counter is (lane, tensor, tick), so a value depends on neither the thread that makes it nor the order.
 Lane j of a block gives elements j, j + 256, j + 512 and j + 768, which keeps every store contiguous.
@@ -18,6 +18,7 @@ from dither.kernels.fused._intrinsics import interleave_loops_above
 BLOCK = 1024  # a block's noise and workings stay in the L1 cache
 LANES = BLOCK // 4
 
+_ROUNDS = 7  # the fewest that pass BigCrush; 10 would add a sixth to a sampler's update
 _MULTIPLIERS = uint64(0xD2511F53), uint64(0xCD9E8D57)
 _KEY_STEPS = uint64(0x9E3779B9), uint64(0xBB67AE85)
 _LOW, _32 = uint64(0xFFFFFFFF), uint64(32)
@@ -26,7 +27,7 @@ _LOW, _32 = uint64(0xFFFFFFFF), uint64(32)
 @helper
 def philox(c0: Any, c1: Any, c2: Any, c3: Any, key0: Any, key1: Any) -> Any:
     """Each word is the low half of a uint64, the form that vector multiplies take."""
-    for _ in range(10):
+    for _ in range(_ROUNDS):
         first, second = _MULTIPLIERS[0] * (c0 & _LOW), _MULTIPLIERS[1] * (c2 & _LOW)
         c0, c1, c2, c3 = (second >> _32) ^ c1 ^ key0, second, (first >> _32) ^ c3 ^ key1, first
         key0, key1 = key0 + _KEY_STEPS[0], key1 + _KEY_STEPS[1]

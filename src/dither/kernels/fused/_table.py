@@ -23,7 +23,8 @@ def pack(jobs: Sequence[Any]) -> tuple[np.ndarray, int]:
 
     Addresses are read afresh each time, since `.to()` and `share_memory()` move a tensor.
     """
-    layout, nested, tensors = _layout(type(jobs[0]))
+    job_type: Any = type(jobs[0])
+    layout, nested, tensors = _layout(job_type)
     table, weights = np.empty((len(jobs), layout.size // 8), np.int64), 0
     for index, job in enumerate(jobs):
         row = list(job)
@@ -60,7 +61,7 @@ def _columns(job_type: type) -> list[tuple[str, Any]]:
 
 @functools.cache
 def _layout(job_type: type) -> tuple[struct.Struct, list[int], list[int]]:
-    """A row's format; where the nested records are, last first; where the tensors are once those are spliced in."""
+    """A row's format, the nested records' places (last first), and the tensors' once those are spliced."""
     fields = typing.get_type_hints(job_type).values()
     nested = [position for position, kind in enumerate(fields) if hasattr(kind, "_fields")]
     kinds = [kind for _, kind in _columns(job_type)]
