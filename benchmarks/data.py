@@ -1,5 +1,6 @@
 """The benchmarks' data: scikit-learn's bundled digits, and the files under `DITHER_DATA`."""
 
+import gzip
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class Split(NamedTuple):
 
 def data_dir() -> Path:
     if "DITHER_DATA" not in os.environ:
-        raise SystemExit("Set DITHER_DATA to the folder that holds uci/ and posteriordb/.")
+        raise SystemExit("Set DITHER_DATA to the folder that holds uci/ and mnist/.")
     return Path(os.environ["DITHER_DATA"])
 
 
@@ -56,5 +57,19 @@ def uci(name: str) -> Split:
     return Split(rows[~held_out, :-1], rows[~held_out, -1], rows[held_out, :-1], rows[held_out, -1])
 
 
+def mnist() -> Split:
+    """The last 10,000 training images are held out. The test set is not read."""
+    images, labels = (
+        torch.tensor(
+            np.frombuffer(
+                gzip.decompress((data_dir() / "mnist" / name).read_bytes()), np.uint8, offset=header
+            )
+        )
+        for name, header in (("train-images-idx3-ubyte.gz", 16), ("train-labels-idx1-ubyte.gz", 8))
+    )
+    x, y = images.reshape(-1, 784) / 255, labels.long()
+    return Split(x[:50_000], y[:50_000], x[50_000:], y[50_000:])
+
+
 def load(name: str) -> Split:
-    return digits() if name == "digits" else uci(name)
+    return {"digits": digits, "mnist": mnist}.get(name, lambda: uci(name))()

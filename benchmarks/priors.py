@@ -44,7 +44,7 @@ CANDIDATES: dict[str, Callable[[nn.Module], Any]] = {
 def fitted(
     model: nn.Module, split: data.Split, method: str, prior: Any, steps: int, chains: int = 1, seed: int = 0
 ) -> dither.Posterior:
-    batch_size = len(split.y) if method == "sghmc" else 128
+    batch_size = len(split.y) if method == "sghmc" and len(split.y) < 1000 else 128
     epochs = steps // math.ceil(len(split.y) / batch_size)
     options = {"epochs": epochs, "batch_size": batch_size, "chains": chains, "seed": seed, "progress": False}
     return dither.fit(
@@ -59,6 +59,8 @@ def score(posterior: dither.Posterior, split: data.Split) -> float:
 def cases(name: str) -> dict[str, tuple[nn.Module, data.Split]]:
     split = data.load(name).for_choosing()
     torch.manual_seed(0)
+    if name == "mnist":
+        return {"100": (network(split, [100]), split)}
     pretrained = network(split, [50])
     earlier, later = (
         split._replace(x=split.x[100:], y=split.y[100:]),

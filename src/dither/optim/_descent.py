@@ -16,7 +16,6 @@ from dither.optim._screen import Work
 _OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
 _UNIT_OF_ZEROS = 0.1
 _RAMP = 0.05
-_SMALL_MODEL = 20_000
 
 
 def descent_steps(burn_in: int) -> int:
@@ -27,7 +26,7 @@ def peak_rate(batch: list[Work]) -> float:
     """The share of its size by which a weight may move in a step."""
     if any("prior_center" in work.slot.state for work in batch):
         return 0.002  # the weights are meant to stay near trained ones
-    return 0.04 if sum(work.weights.numel() for work in batch) < _SMALL_MODEL else 0.015
+    return 0.04
 
 
 def rate_at(step: int, steps: int) -> float:
