@@ -1,10 +1,11 @@
 """Which prior should be the default, and how much a wrong guess costs: `python -m benchmarks.priors`.
 
-Each figure is a validation log-likelihood a row, in nats (higher is better), from one chain of 4,000
+Each figure is a validation log-likelihood a row, in nats (higher is better), from chains of 4,000
 steps. The validation rows are carved from the training rows, and regression targets are standardised.
 """
 
 import argparse
+import itertools
 import math
 import warnings
 from collections.abc import Callable
@@ -92,24 +93,21 @@ def choose(names: list[str], methods: list[str]) -> None:
                 )
 
 
-def sensitivity(names: list[str], methods: list[str]) -> None:
-    """With four chains, so that the luck of one chain does not pass for an effect of the prior."""
-    scales = (0.01, 1.0, 100.0)
-    print(f"{'scale':32}" + "".join(f"{scale:10g}" for scale in scales))
+def sensitivity(names: list[str], methods: list[str], kinds: list[str], chains: int) -> None:
+    """The last column repeats the second with another seed, to show how much is luck."""
+    runs = {"0.01": (0.01, 0), "1": (1.0, 0), "100": (100.0, 0), "1 again": (1.0, 1)}
+    print(f"{'scale':32}" + "".join(f"{label:>10}" for label in runs))
     for name in names:
         split = data.load(name).for_choosing()
         torch.manual_seed(0)
         model = network(split, [50])
-        for method in methods:
-            for prior in (priors.Hierarchical, priors.Normal):
-                scores = [
-                    score(fitted(model, split, method, prior(scale), STEPS, chains=4), split)
-                    for scale in scales
-                ]
-                print(
-                    f"{name:10}{method:8}{prior.__name__:14}" + "".join(f"{value:10.3f}" for value in scores),
-                    flush=True,
-                )
+        for method, kind in itertools.product(methods, kinds):
+            fits = (
+                fitted(model, split, method, getattr(priors, kind)(scale), STEPS, chains, seed)
+                for scale, seed in runs.values()
+            )
+            scores = "".join(f"{score(posterior, split):10.3f}" for posterior in fits)
+            print(f"{name:10}{method:8}{kind:14}{scores}", flush=True)
 
 
 def main() -> None:
@@ -117,12 +115,14 @@ def main() -> None:
     parser.add_argument("question", choices=["default", "sensitivity"])
     parser.add_argument("--data", nargs="+", default=["digits", "concrete"])
     parser.add_argument("--methods", nargs="+")
+    parser.add_argument("--priors", nargs="+", default=["Hierarchical", "Normal"], help="for sensitivity")
+    parser.add_argument("--chains", type=int, default=4, help="for sensitivity")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", dither.errors.DitherWarning)
     if arguments.question == "default":
         choose(arguments.data, arguments.methods or ["sghmc", "bbb", "map"])
     else:
-        sensitivity(arguments.data, arguments.methods or ["sghmc", "bbb"])
+        sensitivity(arguments.data, arguments.methods or ["sghmc", "bbb"], arguments.priors, arguments.chains)
 
 
 if __name__ == "__main__":

@@ -77,15 +77,16 @@ def run(*, seed: int = 0, validate: bool = False, epochs: int = 300, progress: b
     shared = {"epochs": epochs, "batch_size": _BATCH_SIZE, "seed": seed, "progress": progress}
     methods = [
         _assess(name, model, train, images, scored.y, shared | recipe)
-        for name, recipe in _recipes(epochs * math.ceil(len(train.x) / _BATCH_SIZE)).items()
+        for name, recipe in _recipes(epochs * math.ceil(len(train.x) / _BATCH_SIZE), len(train.x)).items()
     ]
     return Results(len(train.x), images, methods)
 
 
-def _recipes(steps: int) -> dict[str, dict[str, Any]]:
+def _recipes(steps: int, rows: int) -> dict[str, dict[str, Any]]:
     """Of the few settings tried for each method, these had the lowest NLL on the validation rows."""
     adam = {"prior": priors.Normal(1.0), "lr": Cosine(1e-2, steps), "chains": 1}
-    sampler = {"prior": priors.Normal(0.5), "lr": 0.05, "friction": 0.1, "chains": 2, "max_draws": 100}
+    # Self-tuned under its default prior, with one step an epoch.
+    sampler = {"batch_size": rows, "epochs": steps, "chains": 1, "max_draws": _DRAWS}
     return {
         "MAP": {"method": "map", **adam},
         "Bayes by Backprop": {"method": "bbb", "kl_weight": 0.1, "init_std": 0.01, **adam},
@@ -102,7 +103,10 @@ def _assess(
     for other in caught:
         if not issubclass(other.category, DitherWarning):
             warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
-    cautions = [str(one.message) for one in caught if issubclass(one.category, DitherWarning)]
+    # The verdict is listed point by point, so fit's summary of it would say the same again.
+    verdict = posterior.diagnose().warnings
+    ours = [str(one.message) for one in caught if issubclass(one.category, DitherWarning)]
+    cautions = [text for text in ours if not any(point in text for point in verdict)] + verdict
 
     predictions = {kind: posterior.predict(x, draws=_DRAWS) for kind, x in images.items()}
     familiar = predictions[DIGITS]

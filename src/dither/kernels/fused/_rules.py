@@ -119,10 +119,10 @@ def _adam_constants(job: Any, scale: float, like: Any) -> Any:
 
 
 @helper
-def _adam(constants: Any, gradient: Any, first: Any, second: Any) -> Any:
-    """One weight's move, and its new moments."""
+def _adam(constants: Any, gradient: Any, first: Any, second: Any, floor: Any) -> Any:
+    """One weight's move, and its new moments. A tiny `floor` keeps the first from denormals at no cost."""
     beta1, beta2, gain1, gain2, step_size, eps = constants
-    first = flushed(beta1 * first + gain1 * gradient)
+    first = beta1 * first + (gain1 * gradient + floor)
     second = beta2 * second + (gain2 * gradient * gradient + TINY)
     return step_size * (first / (math.sqrt(second) + eps)), first, second
 
@@ -178,7 +178,9 @@ def adam(row: Any, start: int, count: int, scratch: Any) -> float:
     drift = _drift(job, weights, _gradient(job.gradient, start, count, scratch), start, count, scratch)
     constants, growth = _adam_constants(job, job.clip, weights), weights.dtype.type(job.growth)
     for i in range(count):
-        move, first[i], second[i] = _adam(constants, drift[i], first[i], second[i])
+        # No floor here, so that a weight with no gradient stays exactly where it is.
+        move, moment, second[i] = _adam(constants, drift[i], first[i], second[i], ZERO)
+        first[i] = flushed(moment)
         weights[i] -= move * (ONE + growth * abs(weights[i]))
     return 0.0
 
@@ -274,7 +276,7 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         center, (sigma, slope[i]) = mean[i], softplus_parts(rho[i])
         std[i], offset[i] = sigma, weights[i] - center
         unresolved = int32(unresolved | (sigma < _RESOLVED * abs(center)))
-        move, first[i], second[i] = _adam(constants, by_mean[i], first[i], second[i])
+        move, first[i], second[i] = _adam(constants, by_mean[i], first[i], second[i], TINY)
         mean[i] = center - move
     if unresolved:
         # w - μ has lost σ·ε to rounding, so ε comes from its counter again.
@@ -306,7 +308,7 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         _block(job.rho_second, start, count, scratch),
     )
     for i in range(count):
-        move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i])
+        move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)
         moved = rho[i] - move
         rho[i], weights[i] = moved, mean[i] + softplus_parts(moved)[0] * epsilon[i]
     interleave_loops_above()
