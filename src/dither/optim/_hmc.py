@@ -31,7 +31,10 @@ _MOST_STATES_IN_A_WINDOW = 400
 
 
 class HMC(DrawingOptimizer):
-    """`burn_in` counts gradients and `thin` trajectories. One leapfrog step is the corrected Langevin algorithm."""
+    """`burn_in` counts gradients and `thin` trajectories.
+
+    With one leapfrog step it is the corrected Langevin algorithm.
+    """
 
     _method = "hmc"
 

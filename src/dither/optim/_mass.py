@@ -8,7 +8,7 @@ _MOST_FOR_A_MATRIX = 64
 
 class Mass:
     def __init__(self, values: Tensor, prior_precision: Tensor) -> None:
-        """A learned prior scale can shrink at any time, so no weight is left lighter than its prior makes it."""
+        """A learned prior scale can shrink at any time, so no weight is lighter than its prior makes it."""
         self._dense = values.ndim == 2
         if self._dense:
             self._root = torch.linalg.cholesky(

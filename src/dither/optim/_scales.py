@@ -43,7 +43,7 @@ class Scales:
         self._set(np.maximum((rate + self._squares(weights) / (2 * temperature)) / rng.gamma(shape), least))
 
     def fit(self, mean: Tensor, std: Tensor) -> None:
-        """The log s that maximises E_q[log p(w | s)] + log p(log s), which is the root of a quadratic in s²."""
+        """The log s that maximises E_q[log p(w | s)] + log p(log s): the root of a quadratic in s²."""
         squares, size = self._squares(mean) + self._sum(std.square()), self._size()
         linear, constant = (size - 1) * self._guess - squares, squares * self._guess
         root = np.sqrt(linear**2 + 4 * (size + 1) * constant)

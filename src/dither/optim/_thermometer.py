@@ -19,7 +19,7 @@ class Thermometer:
         self._curve: dict[str, Tensor] = {}
 
     def before_step(self, batch: Sequence[Work], num_data: float, lengths: Sequence[float]) -> None:
-        """A tensor's step length sqrt(lr/N) is its entry in `lengths`, times its tuned lengths if it has any."""
+        """A tensor's step length sqrt(lr/N) is its entry in `lengths`, times any tuned lengths it has."""
         self._steps += 1
         phase = self._steps % self._trace.stride
         if phase == 0:

@@ -95,7 +95,7 @@ def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
 
 
 def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
-    """ "gain" is by how much a target's loss is below the best constant's: NLL for labels, else squared error."""
+    """The gain is by how much a target's loss is below the best constant's."""
     x, y = _sample(posterior, batch, SKILL_ROWS)
     prediction = posterior._predict(posterior._network.run(posterior._draws(32, 0), x, 256), 32)
     found: dict[str, Any] = {"rows": len(y)}
