@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from dither import _checks
-from dither.errors import InputError
+from dither.errors import DitherError, InputError, StateError
 from dither.kernels import _plain
 from dither.kernels._run import run
 from dither.optim._descent import descent_job, descent_steps, forget_descent, peak_rate, rate_at, size
 from dither.optim._drawing import DrawingOptimizer
 from dither.optim._mass import Mass, estimate_mass
 from dither.optim._screen import Work
+from dither.optim._slot import publish
+from dither.posterior._components import Draws
 
 _MOST_LEAPFROG_STEPS = 128
 _TARGET_ACCEPTANCE = 0.8
@@ -94,13 +96,33 @@ class HMC(DrawingOptimizer):
         """The closure runs the backward pass on all the data, and returns the mean NLL."""
         if closure is None:
             raise InputError("HMC needs the loss as well as its gradient: pass a closure to step().")
-        self._nll = float(closure())
-        super().step()
+        try:
+            self._nll = float(closure())
+        except ValueError as error:
+            self._abandon(error)
+            with torch.no_grad():
+                self._step()
+        else:
+            super().step()
         return self._nll
 
+    @torch.no_grad()
+    def _abandon(self, error: ValueError) -> None:
+        """torch.distributions raises where there is no density. A trajectory that gets there is rejected."""
+        if isinstance(error, DitherError) or "position" not in self._chain:
+            raise error
+        slots = [slot for slot in self._slots if slot.parameter.requires_grad]
+        _fill([slot.weights() for slot in slots], self._chain["start"][0])
+        publish(slots)
+        self._nll = math.nan
+
     def _step(self) -> None:
-        batch, chain = self._gather(), self._chain
-        if "position" not in chain:
+        try:
+            batch = self._gather()
+        except ValueError as error:
+            self._abandon(error)
+            batch = self._gather()
+        if "position" not in self._chain:
             self._screen(batch)
         if self._steps < descent_steps(self._burn_in):
             rate = peak_rate(batch) * rate_at(self._steps, descent_steps(self._burn_in))
@@ -117,7 +139,7 @@ class HMC(DrawingOptimizer):
         gradients = [
             torch.zeros_like(work.weights) if work.gradient is None else work.gradient for work in batch
         ]
-        data = [scale * self._nll, scale * _flat(gradients)]
+        data: list[Any] = [scale * self._nll, scale * _flat(gradients)]
         if "position" not in chain:
             chain["position"] = _flat([work.weights for work in batch])
             chain["mass"] = (_FIRST_WIDTH * _flat([size(work) for work in batch])) ** -2
@@ -202,8 +224,7 @@ class HMC(DrawingOptimizer):
 
     def _move_to(self, batch: list[Work], position: Tensor) -> None:
         self._chain["position"] = position
-        for work, part in zip(batch, position.split([work.weights.numel() for work in batch]), strict=True):
-            work.weights.copy_(part.view(work.weights.shape))
+        _fill([work.weights for work in batch], position)
 
     def _bound_priors(self, batch: list[Work]) -> list[tuple[Any, Tensor]]:
         by_slot = dict(zip(self._slots, self._priors, strict=True))
@@ -228,6 +249,14 @@ class HMC(DrawingOptimizer):
             self._mass = Mass(self._chain["mass"], _flat(precisions) / self._temperature)
         return self._mass
 
+    def _component(self) -> Draws:
+        if not self._store.draws:
+            raise StateError(
+                f"The run ended before its first draw, which needs about {self._steps_to_first_draw()} more "
+                f"gradients than its {self._steps}: raise epochs, or lower burn_in, thin or leapfrog_steps."
+            )
+        return super()._component()
+
     def _steps_to_first_draw(self) -> int:
         return max(self._burn_in - self._steps, 0) + max(self._chain["left"], 1) * (
             self._store.stride - self._store.offered
@@ -250,3 +279,8 @@ class HMC(DrawingOptimizer):
 
 def _flat(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors]).cpu().double()
+
+
+def _fill(tensors: list[Tensor], values: Tensor) -> None:
+    for tensor, part in zip(tensors, values.split([tensor.numel() for tensor in tensors]), strict=True):
+        tensor.copy_(part.view(tensor.shape))
