@@ -80,7 +80,10 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
 def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
     if isinstance(likelihood, Categorical):
         outputs = outputs - outputs.mean(-1, keepdim=True)  # a shift of all logits predicts nothing
-    return outputs.flatten()[:: outputs.numel() // _MIXING_VALUES | 1].to("cpu", copy=True)
+    spacing = max(outputs.numel() // _MIXING_VALUES, 1)
+    while math.gcd(spacing, outputs.numel()) > 1:  # or it would meet the same few classes in every row
+        spacing += 1
+    return outputs.flatten()[::spacing].to("cpu", copy=True)
 
 
 def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
@@ -100,27 +103,38 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     prediction = posterior._predict(posterior._network.run(posterior._draws(32, 0), x, 256), 32)
     found: dict[str, Any] = {"rows": len(y)}
     if not prediction.outputs.isfinite().all():
-        return found
+        return found | {"finite": False}
     if isinstance(prediction, Classification):
         probs, labels = metrics._classes(prediction, y)
         # Each of several yes-or-no labels has its own base rate.
         groups = labels.numel() // len(y) if prediction._binary else 1
         column = torch.arange(len(labels)) % groups * probs.shape[1] + labels
         constant = torch.bincount(column)[column] * groups / len(labels)
-        gains = probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()
+        gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
+        varied = bool((constant < 1).any())
         found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
     elif isinstance(prediction, Regression):
         targets = prediction._targets(y).reshape(len(y), -1)
-        errors = (targets - targets.mean(0)) ** 2 - (
-            targets - prediction.mean.cpu().reshape(targets.shape)
-        ) ** 2
-        gains = (errors / targets.var(0, correction=0).clamp(min=1e-30)).mean(1)
+        gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
+        varied = bool((targets != targets[0]).any())
         found["counts"] = prediction._mixture._discrete
         with contextlib.suppress(InputError):  # a user's distribution may have no cdf
             found["coverage"] = metrics.coverage(prediction, targets.reshape(prediction.mean.shape))
     else:
         return found
-    return found | {
-        "gain": float(gains.mean()),
-        "gain_error": float(gains.std(correction=0)) / math.sqrt(len(gains)),
-    }
+    if not varied:  # nothing can beat a constant then
+        return found
+    estimates = [(float(one.mean()), float(one.std(correction=0)) / math.sqrt(len(one))) for one in gains]
+    gain, error = max(estimates, key=lambda pair: pair[0] / max(pair[1], 1e-30))
+    return found | {"gain": gain, "gain_error": error}
+
+
+def _regression_gains(targets: Tensor, predicted: Tensor) -> list[Tensor]:
+    """In squared error, and in absolute error, which a few outliers cannot drown."""
+    spread = targets.std(0, correction=0)
+    unit = torch.where(spread > 0, spread, math.inf)  # leaves out a target that never varies
+    errors = (targets - predicted) / unit
+    return [
+        (((targets - targets.mean(0)) / unit) ** 2 - errors**2).mean(1),
+        (((targets - targets.median(0).values) / unit).abs() - errors.abs()).mean(1),
+    ]
