@@ -25,6 +25,10 @@ class Recovery:
         return self._in_a_row < _MOST_IN_A_ROW
 
     @property
+    def steps_since_calm(self) -> int:
+        return self._since_save
+
+    @property
     def is_warm(self) -> bool:
         """Whether a bad gradient would be the chain's own doing, rather than a bad batch."""
         return self._heat > 0.25
