@@ -15,13 +15,23 @@ METHODS = {
 SAMPLERS = [name for name, (_, settings) in METHODS.items() if "thin" in settings]
 RANDOM = [name for name in METHODS if name != "map"]
 
+# These have no draw until the descent, one window of adaptation and part of another have passed.
+BURN_IN = 30
+_TUNED = {"burn_in": BURN_IN, "thin": 1}
+SELF_TUNED = {
+    "tuned_sgld": (dither.SGLD, _TUNED),
+    "tuned_sghmc": (dither.SGHMC, _TUNED),
+    "hierarchical_sgld": (dither.SGLD, _TUNED | {"prior": dither.priors.Hierarchical(per_input=True)}),
+    "hierarchical_sghmc": (dither.SGHMC, _TUNED | {"prior": dither.priors.Hierarchical()}),
+}
+
 every_method = pytest.mark.parametrize("method", METHODS)
 every_sampler = pytest.mark.parametrize("method", SAMPLERS)
 both_paths = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"])
 
 
 def build(method, model, **changes):
-    kind, settings = METHODS[method]
+    kind, settings = (METHODS | SELF_TUNED)[method]
     shared = {"num_data": 10_000, "prior": dither.priors.Normal(1.0), "seed": 0}
     return kind(model, **shared | settings | changes)
 
