@@ -128,3 +128,12 @@ def test_a_bad_batch_is_refused_at_any_step_and_changes_nothing(method):
             train(optimizer, lambda: task.loss() * math.nan)
         assert_identical(saved(task.model, optimizer), before)
         train(optimizer, task.loss)
+
+
+def test_a_group_added_after_burn_in_is_refused():
+    model = nn.Linear(2, 1)
+    optimizer = dither.SGHMC(model, num_data=100, params="weight", burn_in=5)
+    train(optimizer, lambda: model(torch.ones(2)).square().sum(), 5)
+    with pytest.raises(dither.errors.StateError, match="Burn-in is over"):
+        optimizer.add_param_group({"params": "bias"})
+    assert len(optimizer.param_groups) == 1

@@ -215,7 +215,9 @@ def _variational(diagnosis: Diagnosis) -> None:
 
 def _skill(diagnosis: Diagnosis, assessment: dict[str, Any]) -> None:
     training, held_out = assessment.get("training", {}), assessment.get("held_out")
-    if training.get("gain", math.inf) <= 2 * training.get("gain_error", 0.0):
+    if not (training.get("finite", True) and (held_out or {}).get("finite", True)):
+        diagnosis.warnings.append("Some predictions are not finite. Standardise the inputs, or lower lr.")
+    elif training.get("gain", math.inf) <= 2 * training.get("gain_error", 0.0):
         diagnosis.warnings.append(
             "The fit is no better than a constant, even on the training data. Standardise the inputs and the "
             "target, check that they belong together, train longer, or widen the prior."

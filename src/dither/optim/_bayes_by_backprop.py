@@ -225,8 +225,10 @@ class BayesByBackprop(PosteriorOptimizer):
         tensors = self._trace.stationarity()
         for slot, prior in self._random():
             state = slot.state
-            if state.get("had_gradient") and state["mean"].ndim > 1 and not prior.is_flat:
-                signal = (state["mean"] - state.get("prior_center", 0.0)).abs() / softplus(state["rho"])
+            # Staying at a prior that is centred on trained weights is no collapse.
+            can_collapse = not prior.is_flat and "prior_center" not in state
+            if can_collapse and state.get("had_gradient") and state["mean"].ndim > 1:
+                signal = state["mean"].abs() / softplus(state["rho"])
                 tensors.setdefault(slot.label, {}).update(
                     strongest_signal=float(signal.max()),
                     kl_a_weight=self._kl_of(slot, prior) / signal.numel(),

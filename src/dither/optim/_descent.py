@@ -16,6 +16,7 @@ from dither.optim._screen import Work
 _OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
 _UNIT_OF_ZEROS = 0.1
 _RAMP = 0.05
+_NEAR = 0.25  # as a share of the centre's norm
 
 
 def descent_steps(burn_in: int) -> int:
@@ -24,9 +25,20 @@ def descent_steps(burn_in: int) -> int:
 
 def peak_rate(batch: list[Work]) -> float:
     """The share of its size by which a weight may move in a step."""
-    if any("prior_center" in work.slot.state for work in batch):
+    if any(_starts_at_center(work) for work in batch):
         return 0.002  # the weights are meant to stay near trained ones
     return 0.04
+
+
+def _starts_at_center(work: Work) -> bool:
+    """A fresh model under an earlier posterior as its prior does not, and has the whole way to go."""
+    state = work.slot.state
+    if "prior_center" not in state:
+        return False
+    if "starts_at_center" not in state:
+        center = state["prior_center"]
+        state["starts_at_center"] = bool((work.weights - center).norm() <= _NEAR * center.norm())
+    return state["starts_at_center"]
 
 
 def rate_at(step: int, steps: int) -> float:

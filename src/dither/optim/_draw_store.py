@@ -55,6 +55,12 @@ class DrawStore:
         self.draws.append(self._keep(weights | changed) | same)
         self.weights.append(step_size)
 
+    def take_back(self, steps: int) -> None:
+        """Forgets the last steps offered, and their draws."""
+        self.offered = max(self.offered - steps, 0)
+        kept = self.offered // self.stride
+        self.draws, self.weights = self.draws[:kept], self.weights[:kept]
+
     def component(self, fixed: Values) -> Draws:
         return Draws(fixed, list(self.draws), list(self.weights))
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from dither import _checks
-from dither.errors import DivergenceError, InputError
+from dither.errors import DivergenceError, InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._base import Schedule
@@ -53,6 +53,14 @@ class Sampler(DrawingOptimizer):
         self._thermometer = Thermometer(stride)
         if self._tuned:
             self._check_tunable()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self._tuned and self._steps and self._steps >= self._burn_in:
+            raise StateError(
+                "Burn-in is over, so the steps of a new group could not be tuned. Build a new sampler on all "
+                "the parameters."
+            )
+        super().add_param_group(param_group)
 
     def _check_tunable(self) -> None:
         for broken, cause in (
@@ -140,7 +148,7 @@ class Sampler(DrawingOptimizer):
     def _tuned_step(self, batch: list[Work], norms: list[float], clip: float) -> None:
         if not self._temperature:
             self._check_tunable()
-        random = [work for work in batch if not work.group["point"]]
+        random = [work for work in batch if not work.group["point"] and work.group["lr"]]
         settled = self._steps >= self._burn_in
         self._recovery.before_step(batch, norms, self._buffers)
         self._tuner.begin(random, self._num_data)
@@ -192,6 +200,7 @@ class Sampler(DrawingOptimizer):
 
     def _go_back(self, batch: list[Work], tensor: str) -> None:
         self._note_divergence(tensor)
+        self._store.take_back(self._recovery.steps_since_calm)
         self._recovery.go_back(
             batch, self._buffers(), _SHRINK_IN_BURN_IN if self._steps < self._burn_in else _SHRINK_AFTER
         )

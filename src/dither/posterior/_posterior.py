@@ -134,8 +134,8 @@ class Posterior:
 
         It keeps all of a normal mean-field posterior. Of stored draws it loses the correlations.
         """
-        std = {name: value for name, value in self.std.items() if value.any()}
-        if not std:
+        std = {name: value for name, value in self.std.items() if value.any() or not value.numel()}
+        if not any(value.numel() for value in std.values()):
             raise StateError(
                 "A point estimate has no spread to make a prior from. "
                 "Use priors.Normal(std, center=posterior.mean)."

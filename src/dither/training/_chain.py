@@ -108,6 +108,8 @@ class Chain:
     def _backward_on_all(self, data: Source) -> float:
         """Batches only bound the memory here."""
         self.optimizer.zero_grad()
+        # A DataLoader's order decides the rounding, which a resumed run must repeat.
+        torch.default_generator.manual_seed(self._seed + self.step)
         total, rows = 0.0, 0
         for batch in data.batches(self._plan.batch_size):
             loss = self._nll(batch)

@@ -182,8 +182,8 @@ def _has_mixed(chain: Chain, plan: Plan, source: Source) -> bool:
         mixing = measure_mixing(chain.optimizer.posterior(), source.head(SKILL_ROWS))
     except StateError:  # no draw yet
         return False
-    return (
-        mixing is not None
-        and "ess" in mixing
-        and plan.chains * mixing["ess"] >= _MARGIN * wanted_draws(mixing)
-    )
+    if mixing is None or "ess" not in mixing:
+        return False
+    wanted = wanted_draws(mixing)
+    # A lone chain's stored draws could never reach the full margin.
+    return mixing["ess"] >= min(_MARGIN * wanted / plan.chains, 1.25 * wanted)
