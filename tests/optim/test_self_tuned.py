@@ -10,6 +10,7 @@ from optim.architectures import ARCHITECTURES, make_task
 from optim.methods import BURN_IN, SELF_TUNED, assert_identical, build, saved_weights, train
 from torch import nn
 
+import dither
 from dither.errors import DivergenceError
 
 pytestmark = [
