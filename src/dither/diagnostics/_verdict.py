@@ -16,6 +16,10 @@ _NOISY = 0.2
 _LONGER = "Run longer (more epochs)"
 
 
+def effective_draws(mixing: dict[str, Any]) -> float:
+    return min(mixing["ess"], mixing.get("log_likelihood_ess", math.inf))
+
+
 def wanted_draws(mixing: dict[str, Any]) -> int:
     return _FEWEST_EFFECTIVE[mixing["small"]]
 
@@ -165,7 +169,7 @@ def _mixing(
         return
     diagnosis.measures.update({key: value for key, value in mixing.items() if key != "small"})
     r_hat = max(mixing["r_hat"], mixing.get("log_likelihood_r_hat", 1.0))
-    ess, wanted = min(mixing["ess"], mixing.get("log_likelihood_ess", math.inf)), wanted_draws(mixing)
+    ess, wanted = effective_draws(mixing), wanted_draws(mixing)
     if chains > 1 and r_hat > _APART_R_HAT:
         diagnosis.warnings.append(
             f"The chains disagree (R-hat {r_hat:.3g}): they are stuck in different modes, or have not "

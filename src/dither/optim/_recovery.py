@@ -1,5 +1,6 @@
 """Lets a self-tuned chain that blows up go back to where it was last calm."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,8 @@ from dither.optim._screen import Work
 
 _STEPS_BETWEEN_SAVES = 50
 _MOST_IN_A_ROW = 30
-_GRADIENT_GROWTH = 10.0
+_GRADIENT_GROWTH, _SLOW_GRADIENT_GROWTH = 10.0, 1.5
+_COOLING = 0.998
 
 
 class Recovery:
@@ -17,7 +19,7 @@ class Recovery:
     def __init__(self) -> None:
         self._since_save = 0
         self._in_a_row = 0
-        self._heat = 0.0
+        self._heat = self._temperature = 0.0
         self._buffers: dict[str, Tensor] = {}
 
     @property
@@ -51,18 +53,25 @@ class Recovery:
     def culprit(
         self, batch: list[Work], squares: list[float], temperature: float, *, settled: bool
     ) -> Work | None:
-        """The tensor that has blown up in this step, if any, given the sums of its squared momenta."""
+        """The tensor that has blown up in this step, if any, given the sums of its squared momenta.
+
+        `temperature` is what one squared momentum should average.
+        """
+        # A chain takes a while to cool after its temperature is lowered.
+        temperature = self._temperature = max(temperature, _COOLING * self._temperature)
         # In equilibrium a sum is about T times the tensor's size; 1 on this scale is far beyond chance.
         heats = [
             total / (temperature * (10 * work.weights.numel() + 200))
             for work, total in zip(batch, squares, strict=True)
         ]
         self._heat = max(heats, default=0.0)
-        for work, heat in zip(batch, heats, strict=True):
+        for work, heat, total in zip(batch, heats, squares, strict=True):
             state = work.slot.state
             # A chain that is still running downhill is hot too, but its gradient is falling.
             climbing = state["peak_norm"] > _GRADIENT_GROWTH * state["calm_norm"]
             if not heat < (1 if climbing else 100 if settled else 1e12):
+                return work
+            if settled and _simmers(work, total / temperature):
                 return work
         return None
 
@@ -86,3 +95,12 @@ class Recovery:
 
     def load(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def _simmers(work: Work, squares: float) -> bool:
+    """A loss whose gradient is bounded turns an unstable step into steady heat instead of a blow-up."""
+    state, size = work.slot.state, work.weights.numel()
+    steeper = state["peak_norm"] > _SLOW_GRADIENT_GROWTH * state.setdefault(
+        "settled_norm", state["calm_norm"]
+    )
+    return steeper and squares > 1.3 * size + 8 * math.sqrt(2 * size) + 50

@@ -167,7 +167,8 @@ class Sampler(DrawingOptimizer):
         if len(random) < len(batch):
             self._descend([work for work in batch if work.group["point"]], _POINT_RATE, clip)
 
-        culprit = self._recovery.culprit(random, squares, self._temperature, settled=settled)
+        expected = 2 * self._temperature / (2 - self._friction)
+        culprit = self._recovery.culprit(random, squares, expected, settled=settled)
         if culprit is not None:
             exhausted = not self._recovery.can_go_back
             self._go_back(batch, culprit.slot.label)
@@ -246,9 +247,14 @@ class Sampler(DrawingOptimizer):
         return super()._settings() | {"self_tuned": self._tuned, "friction": self._friction}
 
     def _evidence(self) -> dict[str, Any]:
-        return super()._evidence() | {
-            "tensors": self._thermometer.readings(self._temperature, self._friction)
-        }
+        tensors = self._thermometer.readings(self._temperature, self._friction)
+        # The thermometer's figure includes some curvature. The tuner's has none, but misses later changes.
+        for slot in self._slots:
+            if "gradient_noise" in slot.state and "gradient_noise" in tensors.get(slot.label, {}):
+                tensors[slot.label]["gradient_noise"] = (
+                    slot.state["gradient_noise"] * self.param_groups[slot.group]["lr"]
+                )
+        return super()._evidence() | {"tensors": tensors}
 
     def _parts(self) -> dict[str, Any]:
         return {"tuner": self._tuner, "recovery": self._recovery, "thermometer": self._thermometer}

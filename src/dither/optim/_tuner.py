@@ -20,7 +20,7 @@ from dither.optim._trace import some_of
 
 # The share by which the chain's variance may exceed the posterior's: from noise and from curvature in
 # the worst direction, and from curvature over all directions.
-_EXCESS_FROM_NOISE, _EXCESS_AT_MOST, _EXCESS_ON_AVERAGE = 0.1, 0.15, 0.04
+_EXCESS_FROM_NOISE, _EXCESS_AT_MOST, _EXCESS_ON_AVERAGE = 0.1, 0.1, 0.04
 _FEWEST_STILL, _STILL_SHARE = 3, 0.15
 _FIRST_LENGTH = 1e-5  # as a share of a weight's size
 _LONGEST_BLIND_LENGTH = 1e-3  # likewise, where the gradient never changes
@@ -71,7 +71,11 @@ class Tuner:
         else:
             self._clear(batch)
         self._primed = True
+        if len(self._products) == self._moves:
+            for work in batch:
+                work.slot.state["moving_squares"] = float(work.slot.state["squares"].sum())
         if len(self._products) >= self._moves + max(_FEWEST_STILL, _STILL_SHARE * self._moves):
+            self._note_noise(batch, temperature)
             if len(self._visited) >= _FEWEST_VISITS:
                 self._adapt_friction(batch, temperature)
             self._adapt(batch, temperature)
@@ -144,6 +148,14 @@ class Tuner:
                     _pool(length, by_column=work is first_matrix)
             self._turn_probe(batch)
         self._clear(batch)
+
+    def _note_noise(self, batch: list[Work], temperature: float) -> None:
+        """For `diagnose`: each tensor's gradient noise over its injected noise, from the still steps."""
+        injected = 4 * self.friction * temperature * (len(self._products) - self._moves)
+        for work in batch:
+            state = work.slot.state
+            still = max(float(state["squares"].sum()) - state.pop("moving_squares"), 0.0)
+            state["gradient_noise"] = still / work.weights.numel() / injected
 
     def _adapt_friction(self, batch: list[Work], temperature: float) -> None:
         """Damps the widest direction about critically. Its frequency is a step's length over its width."""

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dither import _checks
-from dither.diagnostics._verdict import wanted_draws
+from dither.diagnostics._verdict import effective_draws, wanted_draws
 from dither.errors import StateError
 from dither.kernels._noise import derive_key
 from dither.optim._base import describe
@@ -186,4 +186,4 @@ def _has_mixed(chain: Chain, plan: Plan, source: Source) -> bool:
         return False
     wanted = wanted_draws(mixing)
     # A lone chain's stored draws could never reach the full margin.
-    return mixing["ess"] >= min(_MARGIN * wanted / plan.chains, 1.25 * wanted)
+    return effective_draws(mixing) >= min(_MARGIN * wanted / plan.chains, 1.25 * wanted)

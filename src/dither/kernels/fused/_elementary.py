@@ -14,6 +14,7 @@ from dither.kernels.fused._compile import OPTIONS, helper
 from dither.kernels.fused._intrinsics import bits_of, float_of, polynomial
 
 ZERO, HALF, ONE, TINY = f32(0), f32(0.5), f32(1), f32(1e-30)
+_LOG2_E = f32(1 / math.log(2))
 _ROOT_HALF_BITS = 0x3F3504F3
 # Adding this leaves a number's nearest integer in the low bits.
 _ROUNDER = f32(1.5 * 2**23)
@@ -51,21 +52,21 @@ def sin_cos32(x: Any) -> Any:
     return x * _sine_ratio(x * x), _cosine(x * x)
 
 
-def bounded_exp(x: Any) -> Any:
-    """exp(x), kept between 1e-30 and 1e30 in float32 so that what is made from it stays a normal number."""
-    return math.exp(min(x, 600.0))
+def exp_of_size(size: Any, sign: Any, shift: Any) -> Any:
+    """exp(sign·|size| + shift). In float32 the exponent stops at ±69, so the result is a normal number."""
+    return math.exp(min(sign * abs(size) + shift, 600.0))
 
 
-@overload(bounded_exp, jit_options={**OPTIONS, "forceinline": True})
-def _bounded_exp_for(x: Any) -> Any:
-    def single(x: Any) -> Any:
-        x = x if x > f32(-69) else f32(-69)
-        x = x if x < f32(69) else f32(69)
-        rounded = x * f32(1 / math.log(2)) + _ROUNDER
-        fraction = x * f32(1 / math.log(2)) - (rounded - _ROUNDER)
-        return float_of(int32(bits_of(_exp2(fraction)) + (bits_of(rounded) << 23)))
+@overload(exp_of_size, jit_options={**OPTIONS, "forceinline": True})
+def _exp_of_size_for(size: Any, sign: Any, shift: Any) -> Any:
+    def single(size: Any, sign: Any, shift: Any) -> Any:
+        # Positive floats order as their bits do, and an integer minimum is one instruction.
+        bits, most = int32(bits_of(size) & 0x7FFFFFFF), bits_of(abs(f32(69) - sign * shift))
+        power = float_of(bits if bits < most else most) * (sign * _LOG2_E) + shift * _LOG2_E
+        rounded = power + _ROUNDER
+        return float_of(int32(bits_of(_exp2(power - (rounded - _ROUNDER))) + (bits_of(rounded) << 23)))
 
-    return single if x == types.float32 else bounded_exp
+    return single if size == types.float32 else exp_of_size
 
 
 def log1p_ratio(x: Any) -> Any:
@@ -84,7 +85,7 @@ def _log1p_ratio_for(x: Any) -> Any:
 @helper
 def softplus_parts(rho: Any) -> Any:
     """σ and sigmoid(ρ)/σ. The second is one ratio, so it stays right where both underflow."""
-    small = bounded_exp(-abs(rho))
+    small = exp_of_size(rho, -ONE, ZERO)
     ratio = log1p_ratio(small)
     std = (rho if rho > ZERO else ZERO) + small * ratio
     return std, ONE / ((ONE + small) * (std if rho > ZERO else ratio))

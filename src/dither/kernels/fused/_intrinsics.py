@@ -31,7 +31,7 @@ def _bitcast(source: Any, target: Any) -> Any:
 
 
 def polynomial(coefficients: Iterable[float]) -> Any:
-    """A float32 function, with the constant term first. Its odd and even halves run side by side."""
+    """A float32 function, by Horner's rule. The constant term comes first."""
     terms = [ir.Constant(ir.FloatType(), float(coefficient)) for coefficient in coefficients]
 
     @intrinsic
@@ -40,13 +40,7 @@ def polynomial(coefficients: Iterable[float]) -> Any:
             def multiply_add(a: Any, b: Any, c: Any) -> Any:
                 return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
-            def horner(at: Any, part: list[Any]) -> Any:
-                return functools.reduce(lambda value, term: multiply_add(value, at, term), reversed(part))
-
-            x = arguments[0]
-            # The constant keeps the square of a tiny x from being denormal.
-            square = multiply_add(x, x, ir.Constant(ir.FloatType(), 1e-30))
-            return multiply_add(horner(square, terms[1::2]), x, horner(square, terms[::2]))
+            return functools.reduce(lambda value, term: multiply_add(value, arguments[0], term), terms[::-1])
 
         return types.float32(types.float32), generate
 

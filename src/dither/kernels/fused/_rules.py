@@ -14,7 +14,7 @@ from numba import carray, float32, int32, uint32
 from dither.kernels import _jobs as jobs
 from dither.kernels._jobs import FLAT, GIVEN, LAPLACE, LONGEST_STEP, MIXTURE, NORMAL
 from dither.kernels.fused._compile import helper, reduction
-from dither.kernels.fused._elementary import HALF, ONE, TINY, ZERO, bounded_exp, flushed, softplus_parts
+from dither.kernels.fused._elementary import HALF, ONE, TINY, ZERO, exp_of_size, flushed, softplus_parts
 from dither.kernels.fused._intrinsics import interleave_loops_above, pointer_like
 from dither.kernels.fused._philox import BLOCK, fill_noise
 
@@ -93,9 +93,9 @@ def _drift(job: Any, at: Any, gradient: Any, start: int, count: int, scratch: An
         for i in range(count):
             out[i] = gradient[i] + (math.copysign(strength, offset[i]) if offset[i] != ZERO else ZERO)
     elif job.prior_kind == MIXTURE:
-        extra, log_odds = real(job.prior_extra), real(job.prior_log_odds)
+        extra, log_odds = real(job.prior_extra), real(min(max(job.prior_log_odds, -69.0), 69.0))
         for i in range(count):
-            wide_odds = bounded_exp(HALF * extra * offset[i] * offset[i] - log_odds)
+            wide_odds = exp_of_size(HALF * extra * offset[i] * offset[i], ONE, -log_odds)
             out[i] = gradient[i] + offset[i] * (strength + scale * extra / (ONE + wide_odds))
     else:
         for i in range(count):
