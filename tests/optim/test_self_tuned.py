@@ -131,9 +131,9 @@ def test_a_bad_batch_is_refused_at_any_step_and_changes_nothing(method):
         train(optimizer, task.loss)
 
 
-def test_a_group_added_after_burn_in_is_refused():
+def test_a_group_added_after_burn_in_is_refused(method):
     model = nn.Linear(2, 1)
-    optimizer = dither.SGHMC(model, num_data=100, params="weight", burn_in=5)
+    optimizer = build(method, model, params="weight", burn_in=5)
     train(optimizer, lambda: model(torch.ones(2)).square().sum(), 5)
     with pytest.raises(dither.errors.StateError, match="Burn-in is over"):
         optimizer.add_param_group({"params": "bias"})

@@ -9,6 +9,7 @@ import math
 from torch import Tensor
 
 from dither.kernels import _jobs as jobs
+from dither.kernels._run import run
 from dither.optim._adam import adam_job
 from dither.optim._screen import Work
 
@@ -51,7 +52,7 @@ def unit(work: Work) -> float:
     """The size of a typical weight in the tensor, when it was first seen."""
     state = work.slot.state
     if "unit" not in state:
-        state["unit"] = float(work.weights.norm()) / math.sqrt(work.weights.numel()) or _UNIT_OF_ZEROS
+        state["unit"] = math.sqrt(run([jobs.Scan(work.weights)])[0] / work.weights.numel()) or _UNIT_OF_ZEROS
     return state["unit"]
 
 

@@ -6,7 +6,9 @@ which leave only the noise. The lengths then move to make z² equal across weigh
 direction, found by power iteration, to the most that is allowed.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -72,13 +74,15 @@ class Tuner:
             self._clear(batch)
         self._primed = True
         if len(self._products) == self._moves:
-            for work in batch:
-                work.slot.state["moving_squares"] = float(work.slot.state["squares"].sum())
+            with _one_thread():
+                for work in batch:
+                    work.slot.state["moving_squares"] = float(work.slot.state["squares"].sum())
         if len(self._products) >= self._moves + max(_FEWEST_STILL, _STILL_SHARE * self._moves):
-            self._note_noise(batch, temperature)
-            if len(self._visited) >= _FEWEST_VISITS:
-                self._adapt_friction(batch, temperature)
-            self._adapt(batch, temperature)
+            with _one_thread():
+                self._note_noise(batch, temperature)
+                if len(self._visited) >= _FEWEST_VISITS:
+                    self._adapt_friction(batch, temperature)
+                self._adapt(batch, temperature)
             self._moves = max(_FIRST_WINDOW, int(_WINDOW_SHARE * self._steps))
         if last:
             for work in batch:
@@ -190,6 +194,17 @@ class Tuner:
             norm = _norm([state["probe"] for state in states])
             for state in states:
                 state["probe"].div_(norm)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """How torch rounds a sum depends on its thread count, and a run must not. Windows end rarely."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _some(batch: list[Work], tensors: list[Tensor]) -> Tensor:

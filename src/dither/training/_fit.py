@@ -88,11 +88,10 @@ def fit(
         run = Run(model, likelihood, groups, prior, start, scatter, seed)
         if chains is None and start is not None:
             chains = len(start._components)
-        weights = sum(tensor.numel() for tensor in run.origin.values())
         plan = make_plan(
             method,
             source,
-            weights,
+            run.origin.values(),
             lambda: cost_of_a_row(model, source),
             epochs=epochs,
             batch_size=batch_size,

@@ -2,9 +2,11 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
 
 from dither import _checks
 from dither.errors import InputError
@@ -31,8 +33,11 @@ _FEWEST_STEPS, _FEWEST_EPOCHS = 4000, 20
 _SMALL_MODEL = 50_000
 # Multiply-adds in a forward pass that take about as long as a step's fixed costs.
 _CHEAP_PASS = 2e7
-_CHAINS, _BURN_IN = 4, 2000
-_RUN_LENGTHS = (2500, 5000, 10_000, 20_000)
+_BURN_IN = 2000
+# Chains, and the lengths at which they may stop. A network's chains stay in separate modes, so for the
+# same effort it gains more from their number than from their length.
+_ONE_LAYER, _NETWORK = (4, (2500, 5000, 10_000, 20_000)), (8, (2500, 5000, 10_000))
+_MOST_DRAWS_IN_ALL = 4000
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class Plan:
 def make_plan(
     method: str,
     source: Source,
-    weights: int,
+    trained: Collection[Tensor],
     cost_of_a_row: Callable[[], float],
     *,
     epochs: int | None,
@@ -68,6 +73,7 @@ def make_plan(
     )
     _check_keywords(method, options)
     options.setdefault("num_data", source.rows)
+    weights = sum(tensor.numel() for tensor in trained)
     samples = method not in ("bbb", "map")
     tuned = samples and "lr" not in options
 
@@ -87,8 +93,9 @@ def make_plan(
     early_ends: tuple[int, ...] = ()
     if epochs is None and tuned and (source.rows <= cheap_rows or method == "hmc"):
         burn_in = options.setdefault("burn_in", _BURN_IN)
-        ends = [math.ceil((burn_in + steps) / batches) for steps in _RUN_LENGTHS]
-        epochs, early_ends, chains = ends[-1], tuple(end * batches for end in ends[:-1]), _or(chains, _CHAINS)
+        usual, lengths = _NETWORK if sum(tensor.ndim > 1 for tensor in trained) > 1 else _ONE_LAYER
+        ends = [math.ceil((burn_in + steps) / batches) for steps in lengths]
+        epochs, early_ends, chains = ends[-1], tuple(end * batches for end in ends[:-1]), _or(chains, usual)
     elif epochs is None:
         effort = 2 if tuned else 1
         epochs = max(effort * _FEWEST_EPOCHS, math.ceil(max(effort * _FEWEST_STEPS, 2 * burn_in) / batches))
@@ -96,7 +103,8 @@ def make_plan(
 
     if samples:
         options.setdefault("burn_in", max(epochs * batches // (2 if tuned else 3), tuned))
-        options.setdefault("max_draws", default_max_draws(4 * weights * chains))
+        affordable = default_max_draws(4 * weights * chains)
+        options.setdefault("max_draws", min(affordable, math.ceil(_MOST_DRAWS_IN_ALL / chains)))
         _plan_thinning(options, method, min((*early_ends, epochs * batches)), epochs * batches)
     else:
         options.setdefault("lr", Cosine(1e-2 if weights < _SMALL_MODEL else 1e-3, epochs * batches))
