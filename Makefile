@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 # Idle OpenMP threads spin by default, which starves the other test workers.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
 .PHONY: demo test test-slow lint bench
 
