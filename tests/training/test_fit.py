@@ -305,3 +305,13 @@ def test_labels_out_of_range_and_a_start_of_another_shape_are_named(fit):
 def test_a_diverging_run_names_the_step_and_the_tensor(fit):
     with pytest.raises(DivergenceError, match=r"Step \d+ .*'(weight|bias)'.*lower lr"):
         fit(nn.Linear(3, 1), (X, Y), likelihood=dither.likelihoods.Gaussian(0.01), lr=10.0)
+
+
+def test_the_verdict_sees_all_of_a_loader_that_is_sorted_by_label():
+    y = torch.arange(200) // 100
+    x = torch.randn(200, 2) + 2.0 * (2 * y[:, None] - 1)
+    rows = [{"input": features, "labels": label} for features, label in zip(x, y, strict=True)]
+    settings = {"likelihood": "categorical", "method": "map", "epochs": 50, "progress": False}
+    held_out = torch.utils.data.DataLoader(rows, batch_size=32)
+    diagnosis = dither.fit(nn.Linear(2, 2), (x, y), validation=held_out, lr=0.1, **settings).diagnose()
+    assert diagnosis.ok and "overconfidence" in diagnosis.measures

@@ -31,6 +31,13 @@ class Arguments:
             raise InputError(f"x must hold a tensor with one row for each input, got {x!r}.")
         return arguments
 
+    @staticmethod
+    def join(parts: list["Arguments"]) -> "Arguments":
+        """The rows of arguments that have the same form, one after another."""
+        columns, rows = zip(*(part.tensors().values() for part in parts), strict=True), parts[0].rows
+        joined = (torch.cat(column) if column[0].shape[:1] == (rows,) else column[0] for column in columns)
+        return parts[0]._map(lambda _: next(joined), lambda value: isinstance(value, Tensor))
+
     def tensors(self) -> dict[str, Tensor]:
         """Under the names that errors call them by."""
         if len(self.positional) == 1 and not self.named:

@@ -96,8 +96,11 @@ class _Loader(Source):
         return map(_split, itertools.islice(self._one_pass(), skip, None))
 
     def head(self, rows: int) -> Batch:
-        x, y = next(self.batches(rows))
-        return x.take(slice(0, rows)), y[:rows]
+        if rows <= (self.own_batch_size or 1):
+            x, y = next(self.batches(rows))
+            return x.take(slice(0, rows)), y[:rows]
+        # From the whole pass, since the first batches of sorted data may all have one label.
+        return _joined(list(itertools.islice(self.batches(rows), 0, None, math.ceil(self.rows / rows))))
 
     def _one_pass(self) -> Iterator[Any]:
         """The loader's own generators follow the global one, so that the run's seed decides the order."""
@@ -127,6 +130,20 @@ def _lent(generators: list[torch.Generator], states: list[Tensor]) -> Iterator[N
     finally:
         for generator, state in zip(generators, originals, strict=True):
             generator.set_state(state)
+
+
+def _joined(batches: list[Batch]) -> Batch:
+    """The batches that have the first one's shapes, as one. Those padded to other lengths are left out."""
+
+    def layout(batch: Batch) -> list[Any]:
+        x, y = batch
+        return [
+            (name, value.shape[1:], value.shape[:1] == y.shape[:1])
+            for name, value in (*x.tensors().items(), ("y", y))
+        ]
+
+    alike = [batch for batch in batches if layout(batch) == layout(batches[0])]
+    return Arguments.join([x for x, _ in alike]), torch.cat([y for _, y in alike])
 
 
 def _stated_rows(loader: torch_data.DataLoader[Any], sampler: Any) -> int | None:
