@@ -1,0 +1,1 @@
+"""Tables: reading files, encoding columns, and the scikit-learn estimators."""
