@@ -1,0 +1,228 @@
+"""How each kind of column becomes inputs of a network.
+
+A coding's fields are saved in model files, so their names and meanings must not change.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from dither.tables._cells import MissingCodes
+from dither.tables._columns import TRUTH, Labels, date_column, read_numbers, read_times
+from dither.tables._dates import DAY
+from dither.tables._names import as_text, counted, label_key, quoted
+
+MOST_LEVELS = 64
+_LEVELS_ALWAYS_KEPT = 12
+_FEWEST_ROWS_OF_A_LEVEL = 5
+_KNEE = 6.0
+_WEEK = 7 * DAY
+_YEAR = 365.2425 * DAY
+_CYCLE_NAMES = {_YEAR: "yearly", _WEEK: "weekly", DAY: "daily"}
+
+
+class Findings(NamedTuple):
+    """What a coding met in new rows."""
+
+    notes: list[str]
+    unseen: np.ndarray | bool = False
+
+
+def squashed(values: np.ndarray, center: float, scale: float, knee: float) -> np.ndarray:
+    """Standard scores, which grow only logarithmically beyond ±`knee` so that no outlier swamps a layer."""
+    with np.errstate(over="ignore"):
+        # Halved, since the difference of two finite numbers need not be finite.
+        scores = np.clip((values / 2 - center / 2) / scale * 2, -1e300, 1e300)
+    inner = np.clip(scores, -knee, knee)
+    return inner + np.sign(scores) * np.log1p(np.abs(scores - inner))
+
+
+def center_and_scale(values: np.ndarray) -> tuple[float, float]:
+    """The mean and standard deviation of the values that are present, at any magnitude."""
+    values = values[~np.isnan(values)]
+    if values.min() == values.max():
+        return float(values[0]), float(abs(values[0])) or 1.0
+    # A power of two rescales exactly, and keeps the squares from overflowing or vanishing.
+    exponent = np.frexp(np.abs(values).max())[1]
+    values = np.ldexp(values, -exponent)
+    return float(np.ldexp(values.mean(), exponent)), float(np.ldexp(values.std(), exponent)) or 1.0
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Numbers, dates and times: a score, a sine and a cosine for each period, then a mark for missing."""
+
+    center: float
+    scale: float
+    knee: float
+    marks_missing: bool
+    periods: list[float]  # In seconds.
+    day_first: bool | None  # The order of the training dates, for new ones that do not show theirs.
+
+    @classmethod
+    def fit(cls, column: pd.Series, kind: str, na: MissingCodes) -> tuple["Measure", str]:
+        day_first, periods = None, []
+        if kind == "date":
+            values, day_first, _ = date_column(column, na)
+            periods = _supported_periods(values[~np.isnan(values)])
+            reading = _date_reading(values, day_first, periods)
+        elif kind == "time":
+            values, periods, reading = read_times(column, na=na), [DAY, DAY / 2], "time of day"
+        else:
+            values = read_numbers(column, na=na)
+            reading = f"number from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}"
+        missing = int(np.isnan(values).sum())
+        coding = cls(*center_and_scale(values), _KNEE, missing > 0, periods, day_first)
+        return coding, _with_missing(reading, missing)
+
+    @property
+    def width(self) -> int:
+        return 1 + 2 * len(self.periods) + self.marks_missing
+
+    def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
+        notes = []
+        if kind == "date":
+            values, day_first, assumed = date_column(column, na, self.day_first)
+            if assumed:
+                notes.append(
+                    f"The dates in {quoted(column.name)} could have the day or the month first. They were "
+                    f"read {'day' if day_first else 'month'} first, as in training."
+                )
+        elif kind == "time":
+            values = read_times(column, na=na)
+        else:
+            usual = (self.center - self.knee * self.scale, self.center + self.knee * self.scale)
+            values = read_numbers(column, na=na, usual=usual)
+        missing = np.isnan(values)
+        out[:, 0] = squashed(values, self.center, self.scale, self.knee)
+        for at, period in enumerate(self.periods):
+            angle = 2 * np.pi * (values % period) / period
+            out[:, 1 + 2 * at], out[:, 2 + 2 * at] = np.sin(angle), np.cos(angle)
+        out[missing] = 0
+        if self.marks_missing:
+            out[:, -1] = missing
+        else:
+            notes += _newly_missing(column, missing)
+        return Findings(notes)
+
+
+@dataclass(frozen=True)
+class OneHot:
+    """Categories: an input for each level, one that the rare levels share, then a mark for missing."""
+
+    levels: list[str]
+    rare: list[str]
+    marks_missing: bool
+
+    @classmethod
+    def fit(cls, column: pd.Series, kind: str, na: MissingCodes) -> tuple["OneHot", str]:
+        labels = Labels.of(column, na)
+        kept = np.ones(len(labels.keys), dtype=bool)
+        if len(kept) > _LEVELS_ALWAYS_KEPT:
+            kept = labels.counts >= _FEWEST_ROWS_OF_A_LEVEL
+            kept[np.argsort(-labels.counts, kind="stable")[MOST_LEVELS:]] = False
+        levels = [as_text(spelling) for spelling in labels.spellings[kept]]
+        rare = [labels.keys[at] for at in np.flatnonzero(~kept)]
+        reading = f"category with {counted(len(kept), 'level')}"
+        if rare:
+            reading += f", the {len(rare):,} rarest pooled"
+        missing = int((labels.codes < 0).sum())
+        return cls(levels, rare, missing > 0), _with_missing(reading, missing)
+
+    @property
+    def width(self) -> int:
+        return len(self.levels) + bool(self.rare) + self.marks_missing
+
+    def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
+        slots = dict.fromkeys(self.rare, len(self.levels))
+        slots |= {label_key(level): at for at, level in enumerate(self.levels)}
+        labels = Labels.of(column, na, signs="-" in slots)
+        # A new level is most like the rare ones. Without those it switches on no input.
+        of_label = [slots.get(key, len(self.levels) if self.rare else -1) for key in labels.keys]
+        of_row = np.array([*of_label, self.width - 1 if self.marks_missing else -1])[labels.codes]
+        rows = np.flatnonzero(of_row >= 0)
+        out[rows, of_row[rows]] = 1
+        return _findings(column, labels, [key not in slots for key in labels.keys], self.marks_missing)
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Booleans: 1 for yes and -1 for no, then a mark for missing."""
+
+    marks_missing: bool
+
+    @classmethod
+    def fit(cls, column: pd.Series, kind: str, na: MissingCodes) -> tuple["Switch", str]:
+        missing = int((Labels.of(column, na).codes < 0).sum())
+        return cls(missing > 0), _with_missing("yes or no", missing)
+
+    @property
+    def width(self) -> int:
+        return 1 + self.marks_missing
+
+    def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
+        labels = Labels.of(column, na)
+        signs = {word: 2 * truth - 1 for word, truth in TRUTH.items()} | {"1": 1, "0": -1}
+        out[:, 0] = np.array([*(signs.get(key, 0) for key in labels.keys), 0])[labels.codes]
+        if self.marks_missing:
+            out[:, 1] = labels.codes < 0
+        return _findings(column, labels, [key not in signs for key in labels.keys], self.marks_missing)
+
+
+Coding = Measure | OneHot | Switch
+CODINGS: dict[str, type[Coding]] = {
+    "number": Measure,
+    "date": Measure,
+    "time": Measure,
+    "category": OneHot,
+    "boolean": Switch,
+}
+
+
+def _supported_periods(seconds: np.ndarray) -> list[float]:
+    """The cycles that the dates go round, and sample at more than one point."""
+    span, days = np.ptp(seconds), np.unique(seconds // DAY)
+    spacing = np.median(np.diff(days)) if len(days) > 1 else 0
+    periods = []
+    if span >= 0.9 * _YEAR and spacing < 180:
+        periods += [_YEAR]
+    if span >= 2 * _WEEK and spacing < 7:
+        periods += [_WEEK, _WEEK / 2]
+    # Local midnights fall on two times in UTC, one for each side of daylight saving.
+    if span >= 2 * DAY and len(np.unique(seconds % DAY // 3600)) > 2:
+        periods += [DAY, DAY / 2]
+    return periods
+
+
+def _date_reading(seconds: np.ndarray, day_first: bool | None, periods: list[float]) -> str:
+    first, last = (np.datetime64(int(end // DAY), "D") for end in (np.nanmin(seconds), np.nanmax(seconds)))
+    order = {None: "", True: " (day first)", False: " (month first)"}[day_first]
+    cycles = [name for period, name in _CYCLE_NAMES.items() if period in periods]
+    return f"date{order} from {first} to {last}, as {', '.join(['trend', *cycles])}"
+
+
+def _with_missing(reading: str, missing: int) -> str:
+    return f"{reading}; {missing:,} missing" if missing else reading
+
+
+def _newly_missing(column: pd.Series, missing: np.ndarray) -> list[str]:
+    if not missing.any():
+        return []
+    return [
+        f"Column {quoted(column.name)} is missing in {counted(int(missing.sum()), 'row')} but never was in "
+        "training. A neutral value was used."
+    ]
+
+
+def _findings(column: pd.Series, labels: Labels, new: list[bool], marks_missing: bool) -> Findings:
+    notes = [] if marks_missing else _newly_missing(column, labels.codes < 0)
+    places = sorted(np.flatnonzero(new), key=lambda at: -labels.counts[at])
+    if places:
+        shown = [f"{quoted(labels.spellings[at])} ({counted(labels.counts[at], 'row')})" for at in places[:5]]
+        more = f" and {len(places) - 5:,} more" if len(places) > 5 else ""
+        notes.append(
+            f"Column {quoted(column.name)} has categories not seen in training: {', '.join(shown)}{more}."
+        )
+    return Findings(notes, np.array([*new, False])[labels.codes])
