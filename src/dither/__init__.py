@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from dither.optim._sghmc import SGHMC
     from dither.optim._sgld import SGLD
     from dither.posterior._posterior import Posterior
+    from dither.tables._classifier import BayesianClassifier
+    from dither.tables._regressor import BayesianRegressor
     from dither.training._fit import fit
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "SGHMC",
     "SGLD",
     "BayesByBackprop",
+    "BayesianClassifier",
+    "BayesianRegressor",
     "Posterior",
     "diagnostics",
     "errors",
@@ -37,6 +41,8 @@ _HOMES = {
     "SGHMC": "optim._sghmc",
     "SGLD": "optim._sgld",
     "BayesByBackprop": "optim._bayes_by_backprop",
+    "BayesianClassifier": "tables._classifier",
+    "BayesianRegressor": "tables._regressor",
     "Posterior": "posterior._posterior",
     "fit": "training._fit",
     "load": "loading",

@@ -18,8 +18,10 @@ def load(
     likelihood: Any = None,
     family: Any = None,
     on_disk: bool = False,
-) -> Posterior:
-    """Opens a file written by `Posterior.save`. It never runs code from the file.
+) -> Any:
+    """Opens a saved posterior or estimator. It never runs code from the file.
+
+    An estimator's file is complete, so it takes `path` alone.
 
     Args:
         path: The file.
@@ -30,7 +32,16 @@ def load(
     """
     if isinstance(path, nn.Module):
         raise InputError("The file comes first: dither.load(path, model).")
-    tree = _archive.read(path, "posterior", mapped=on_disk)
+    kind, tree = _archive.read_any(path, ["posterior", "table model"], mapped=on_disk)
+    if kind == "table model":
+        if on_disk or any(given is not None for given in (model, likelihood, family)):
+            raise InputError(
+                f"{path} holds an estimator, which has its own network. Open it with dither.load(path) alone."
+            )
+        # Imported here, so that opening a posterior does not wait for pandas and scikit-learn.
+        from dither.tables._estimator_file import rebuild
+
+        return rebuild(tree, path)
     if not isinstance(model, nn.Module):
         raise InputError(
             f"{path} holds weights but no code, so it needs the module too: dither.load(path, model). "

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +58,18 @@ def write(path: PathLike, kind: str, tree: Any) -> None:
 
 def read(path: PathLike, kind: str, *, mapped: bool = False) -> Any:
     """With `mapped`, the tensors stay in the file and are paged in as they are used."""
+    return read_any(path, [kind], mapped=mapped)[1]
+
+
+def read_any(path: PathLike, kinds: Sequence[str], *, mapped: bool = False) -> tuple[str, Any]:
+    """The kind of the file, which must be one of `kinds`, and its tree."""
     source = Path(path).expanduser()
     if not source.is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
     try:
         with safe_open(source, framework="pt") as file:
             metadata = file.metadata() or {}
-            _check_header(path, metadata, kind)
+            _check_header(path, metadata, kinds)
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
     except SafetensorError as error:
         raise FileError(f"{path} is truncated, damaged or not a dither file ({error}).") from error
@@ -73,10 +78,10 @@ def read(path: PathLike, kind: str, *, mapped: bool = False) -> Any:
         raise FileError(f"{path} is damaged: its contents do not match their checksum.")
     if not mapped:
         tensors = {key: value.clone() for key, value in tensors.items()}
-    return json.loads(content, object_hook=_decoder(tensors))
+    return metadata["kind"], json.loads(content, object_hook=_decoder(tensors))
 
 
-def _check_header(path: PathLike, metadata: dict[str, str], kind: str) -> None:
+def _check_header(path: PathLike, metadata: dict[str, str], kinds: Sequence[str]) -> None:
     version = metadata.get("format_version", "")
     if metadata.get("format") != "dither" or not version.isdecimal():
         raise FileError(f"{path} is a safetensors file, but not one that dither wrote.")
@@ -85,11 +90,11 @@ def _check_header(path: PathLike, metadata: dict[str, str], kind: str) -> None:
             f"{path} comes from a newer version of dither: it has format version {version}, and this one "
             f"reads up to {FORMAT_VERSION}. Upgrade dither."
         )
-    if metadata.get("kind") != kind:
+    if metadata.get("kind") not in kinds:
         hint = (
             " To resume it, pass it to fit() as checkpoint=." if metadata.get("kind") == "checkpoint" else ""
         )
-        raise FileError(f"{path} holds a {metadata.get('kind')}, not a {kind}.{hint}")
+        raise FileError(f"{path} holds a {metadata.get('kind')}, not a {' or a '.join(kinds)}.{hint}")
 
 
 def _checksum(content: str, tensors: dict[str, Tensor]) -> str:

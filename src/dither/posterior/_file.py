@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from dither import likelihoods
@@ -12,13 +13,16 @@ from dither.posterior._families import Family
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, persistent_buffers, prefixed
 
 
-def describe(network: Network, likelihood: Any, components: list[Component]) -> dict[str, Any]:
+def describe(
+    network: Network, likelihood: Any, components: list[Component], *, stacked: bool = False
+) -> dict[str, Any]:
+    """`stacked` suits a small network: it copies the draws, but needs one tensor for each parameter."""
     return {
         "shapes": shapes(network.module),
         "trained": network.trained,
         "frozen_fingerprint": network.fingerprint,
         "likelihood": describe_likelihood(likelihood),
-        "chains": [describe_component(component) for component in components],
+        "chains": [describe_component(component, stacked=stacked) for component in components],
     }
 
 
@@ -61,7 +65,16 @@ def _some(names: list[str]) -> str:
     return ", ".join(repr(name.removeprefix(MODEL)) for name in names[:3]) + more
 
 
-def describe_component(component: Component) -> dict[str, Any]:
+def describe_component(component: Component, *, stacked: bool = False) -> dict[str, Any]:
+    if isinstance(component, Draws) and stacked:
+        return {
+            "kind": "stacked_draws",
+            "fixed": component.fixed,
+            "draws": {
+                name: torch.stack([draw[name] for draw in component.draws]) for name in component.draws[0]
+            },
+            "weights": component.weights,
+        }
     if isinstance(component, Draws):
         return {
             "kind": "draws",
@@ -81,6 +94,12 @@ def describe_component(component: Component) -> dict[str, Any]:
 def rebuild_component(chain: dict[str, Any], path: Any, family: Any) -> Component:
     if chain["kind"] == "draws":
         return Draws(chain["fixed"], chain["draws"], chain["weights"])
+    if chain["kind"] == "stacked_draws":
+        draws = [
+            {name: values[index].clone() for name, values in chain["draws"].items()}
+            for index in range(len(chain["weights"]))
+        ]
+        return Draws(chain["fixed"], draws, chain["weights"])
     if chain["family"] is None and family is None:
         raise FileError(f"{path} uses a family of your own, which a file cannot hold. Pass it as family=.")
     shape = Family(family) if chain["family"] is None else Family.from_description(chain["family"])

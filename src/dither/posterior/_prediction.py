@@ -100,12 +100,15 @@ class Regression(Prediction):
         levels = _checks.tensor("q", q)
         if levels.ndim:
             return torch.stack([self.quantile(level) for level in levels.tolist()])
-        return self._field(self._mixture.quantile(_checks.number("q", q, above=0, below=1)))
+        return self._quantile(_checks.number("q", q, above=0, below=1))
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
         """The low and high ends of the central interval that holds this much probability."""
         tail = (1 - _checks.number("level", level, above=0, below=1)) / 2
         return self.quantile(tail), self.quantile(1 - tail)
+
+    def _quantile(self, level: float) -> Tensor:
+        return self._field(self._mixture.quantile(level))
 
     def _field(self, values: Tensor) -> Tensor:
         return values.reshape(self._shape).to(self.outputs)

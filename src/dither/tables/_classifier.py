@@ -1,0 +1,134 @@
+"""The scikit-learn classifier."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import ClassifierMixin
+from torch import Tensor
+
+from dither.errors import InputError
+from dither.tables._distributions import LabelledClassification
+from dither.tables._ensemble import Stack
+from dither.tables._estimator import Estimator, one_or_all
+from dither.tables._targets import Targets, as_classes
+
+
+class BayesianClassifier(ClassifierMixin, Estimator):
+    """A Bayesian neural network for a table as it comes, with calibrated class probabilities.
+
+    Several columns of labels get a network each. `classes_`, the probabilities, the distribution,
+    `posterior_` and `diagnose()` are then lists, with an entry for each column.
+
+    Args:
+        method: "sghmc", "sgld", "bbb", or "map" for a deep ensemble.
+        hidden: The width of each hidden layer. None chooses by the size of the data.
+        chains: The number of independent runs. None chooses.
+        effort: Multiplies the length of the run.
+        na: Numbers or words that stand for a missing value in X, such as [-200].
+        false_alarm_rate: The share of ordinary rows that `unfamiliar` may flag.
+        progress: Show a progress bar.
+        random_state: A seed or a NumPy generator.
+
+    Attributes:
+        classes_: The labels, sorted.
+        feature_importances_: Each input column's share in the predictions.
+        false_alarm_rate_: The rate that `unfamiliar` really has, given the number of rows.
+        target_names_: The names in y, if it was a Series or a DataFrame.
+    """
+
+    _task = "classification"
+
+    def __init__(
+        self,
+        *,
+        method: str = "sghmc",
+        hidden: Sequence[int] | None = None,
+        chains: int | None = None,
+        effort: float = 1.0,
+        na: Sequence[Any] = (),
+        false_alarm_rate: float = 0.01,
+        progress: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.method = method
+        self.hidden = hidden
+        self.chains = chains
+        self.effort = effort
+        self.na = na
+        self.false_alarm_rate = false_alarm_rate
+        self.progress = progress
+        self.random_state = random_state
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        numbers = self._gather(self._encode(X)[0], lambda p: p.label)
+        labels = [classes[chosen] for classes, chosen in zip(self._classes, numbers, strict=True)]
+        if len(labels) == 1:
+            return labels[0]
+        return np.stack(labels, axis=1, dtype=None if len({one.dtype for one in labels}) == 1 else object)
+
+    def predict_proba(self, X: Any) -> Any:
+        """The probability of each class, in the order of `classes_`."""
+        return one_or_all(self._gather(self._encode(X)[0], lambda p: p.probs))
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """The logarithm of `predict_proba`, which stays finite where the probability rounds to 0."""
+        return one_or_all(self._gather(self._encode(X)[0], lambda p: p._log_mixture()))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _gather(self, x: Tensor, field: Callable[[LabelledClassification], Tensor]) -> list[np.ndarray]:
+        """A field of every row's distribution, for each column of labels."""
+        results: list[np.ndarray] = []
+        for rows, found in self._distributions(x):
+            parts = [field(one).numpy() for one in (found if isinstance(found, list) else [found])]
+            results = results or [np.empty((len(x), *part.shape[1:]), part.dtype) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[rows] = part
+        return results
+
+    def _pose(self, targets: Targets, random: np.random.Generator) -> tuple[Any, list[dict[str, Any]]]:
+        found = [as_classes(column, targets.called(index)) for index, column in enumerate(targets.columns)]
+        problems = [
+            {"y": torch.from_numpy(numbers), "likelihood": "categorical", "classes": max(len(classes), 2)}
+            for classes, numbers in found
+        ]
+        return [classes for classes, _ in found], problems
+
+    def _adopt_meaning(self, meaning: Any) -> None:
+        self._classes = [one if isinstance(one, np.ndarray) else _rebuild_labels(one) for one in meaning]
+        self.classes_ = one_or_all(self._classes)
+
+    def _describe_meaning(self) -> Any:
+        return [_describe_labels(classes) for classes in self._classes]
+
+    def _distribution(self, stacks: list[Stack], x: Tensor) -> Any:
+        pairs = zip(stacks, self._classes, strict=True)
+        return one_or_all([LabelledClassification(stack, x, classes) for stack, classes in pairs])
+
+    def _expected(self, stack: Stack, x: Tensor) -> Tensor:
+        return stack.outputs(x).softmax(-1).mean(0)
+
+
+def _describe_labels(classes: np.ndarray) -> dict[str, Any]:
+    kind = classes.dtype.kind
+    values = classes.astype(np.int64).tolist() if kind in "mM" else classes.tolist()
+    if kind == "S":
+        values = [value.decode("latin-1") for value in values]
+    if odd := [value for value in values if not isinstance(value, str | int | float)]:
+        raise InputError(
+            f"A file holds labels that are text, numbers, booleans or dates, but {odd[0]!r} is a "
+            f"{type(odd[0]).__name__}. Fit on y.astype(str)."
+        )
+    return {"dtype": classes.dtype.str, "values": values}
+
+
+def _rebuild_labels(saved: dict[str, Any]) -> np.ndarray:
+    dtype = np.dtype(saved["dtype"])
+    values = [value.encode("latin-1") for value in saved["values"]] if dtype.kind == "S" else saved["values"]
+    return np.array(values, dtype=dtype)

@@ -1,0 +1,278 @@
+"""What the regressor and the classifier share."""
+
+import abc
+import json
+import math
+import numbers
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
+
+from dither import _checks
+from dither.errors import DitherWarning, InputError
+from dither.posterior import _archive
+from dither.posterior._arguments import Arguments
+from dither.posterior._assessment import _skill
+from dither.posterior._posterior import Posterior
+from dither.tables import _importance, _model
+from dither.tables._encoding import Encoder
+from dither.tables._ensemble import Ensemble, Stack
+from dither.tables._familiarity import Familiarity
+from dither.tables._inputs import as_frame, lined_up
+from dither.tables._targets import Targets, read_targets
+
+# Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
+_BATCH_OUTPUTS, _MOST_OUTPUTS = 2**22, 2**28
+_MOST_BATCH_ROWS = 2**16
+
+
+class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
+    """A subclass says what y means. It has one ensemble, or one for each column of labels."""
+
+    _task: str
+    method: str
+    hidden: Sequence[int] | None
+    chains: int | None
+    effort: float
+    na: Sequence[Any]
+    false_alarm_rate: float
+    progress: bool
+    random_state: Any
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Reads the columns of `X`, samples the network's posterior, and calibrates `unfamiliar`."""
+        settings, na = self._training_settings(), _missing_codes(self.na)
+        rate = _checks.number("false_alarm_rate", self.false_alarm_rate, above=0, below=1)
+        random = _generator(self.random_state)
+        frame = as_frame(X)
+        if len(frame) < 2:
+            raise InputError(f"X has {len(frame)} sample(s), and a fit needs at least 2 rows.")
+        targets = read_targets(y, len(frame))
+        meaning, problems = self._pose(targets, random)
+        encoder = Encoder.fit(frame, na=na)
+        x = torch.from_numpy(encoder.transform(frame).values)
+        ensembles = [
+            Ensemble(_model.train(x, **problem, **settings, seed=int(random.integers(2**31))))
+            for problem in problems
+        ]
+        spans = [column.span if column.used else None for column in encoder.columns]
+        importances = [self._importances(ensemble, x, spans, random) for ensemble in ensembles]
+        familiarity = Familiarity.fit(x, rate, random)
+        # Nothing is kept until all has worked, so that a failed fit leaves an earlier one whole.
+        self._adopt(encoder, ensembles, familiarity, np.mean(importances, axis=0), meaning)
+        self._adopt_names(all(isinstance(name, str) for name in frame.columns), targets.names)
+        self._about: dict[str, Any] = {}
+        for doubt in self._doubts(x, problems, targets):
+            warnings.warn(doubt, DitherWarning, stacklevel=2)
+        return self
+
+    def predict_distribution(self, X: Any, draws: int | None = None) -> Any:
+        """The predictive distribution of each row, as `Posterior.predict` gives it, in y's terms.
+
+        It holds every draw of every row. `draws` takes fewer than all, evenly from the run.
+        """
+        x, _ = self._encode(X)
+        stacks = self._stacks(None if draws is None else _checks.count("draws", draws))
+        if len(x) > (most := _MOST_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)):
+            raise InputError(
+                f"The distribution of {len(x):,} rows under {len(stacks[0].shares)} draws would take too "
+                f"much memory. Pass at most {most:,} rows at a time, or fewer draws=."
+            )
+        return self._distribution(stacks, x)
+
+    def unfamiliar(self, X: Any) -> np.ndarray:
+        """True for each row that is unlike the training data, or has a category that was not in it.
+
+        Of rows from the same source as the training data, a share `false_alarm_rate_` is flagged.
+        """
+        x, unseen = self._encode(X, warn=False)
+        return self._familiarity.unfamiliar(x) | unseen
+
+    def diagnose(self) -> Any:
+        """The posterior's printable verdict, with `.ok` and `.warnings`."""
+        check_is_fitted(self)
+        return one_or_all([ensemble.posterior.diagnose() for ensemble in self._ensembles])
+
+    @property
+    def posterior_(self) -> Any:
+        """The network's `Posterior`. It takes encoded inputs, and answers in standard units."""
+        check_is_fitted(self)
+        return one_or_all([ensemble.posterior for ensemble in self._ensembles])
+
+    def save(self, path: _archive.PathLike) -> None:
+        """Writes one file with the preprocessing in it, atomically. `dither.load(path)` opens it."""
+        check_is_fitted(self)
+        _archive.write(path, "table model", self._describe())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = True
+        tags.target_tags.multi_output = True
+        return tags
+
+    @abc.abstractmethod
+    def _pose(self, targets: Targets, random: np.random.Generator) -> tuple[Any, list[dict[str, Any]]]:
+        """What y means, for `_adopt_meaning`; and for each network, the arguments of `train` about y."""
+
+    @abc.abstractmethod
+    def _adopt_meaning(self, meaning: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _describe_meaning(self) -> Any: ...
+
+    @abc.abstractmethod
+    def _distribution(self, stacks: list[Stack], x: Tensor) -> Any: ...
+
+    @abc.abstractmethod
+    def _expected(self, stack: Stack, x: Tensor) -> Tensor:
+        """The point prediction by which importance is measured."""
+
+    def _in_batches(self, X: Any) -> Iterator[tuple[slice, Any, np.ndarray]]:
+        """The rows, their distribution and their `unfamiliar` flags, in bounded memory."""
+        x, unseen = self._encode(X)
+        return (
+            (rows, distribution, self._familiarity.unfamiliar(x[rows]) | unseen[rows])
+            for rows, distribution in self._distributions(x)
+        )
+
+    def _distributions(self, x: Tensor) -> Iterator[tuple[slice, Any]]:
+        stacks = self._stacks(None)
+        size = _BATCH_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)
+        size = min(max(size, 1), _MOST_BATCH_ROWS)
+        # An empty table still gives one batch, from which the results take their shape.
+        for first in range(0, max(len(x), 1), size):
+            rows = slice(first, min(first + size, len(x)))
+            yield rows, self._distribution(stacks, x[rows])
+
+    def _stacks(self, draws: int | None) -> list[Stack]:
+        return [ensemble.stack(draws) for ensemble in self._ensembles]
+
+    def _encode(self, X: Any, *, warn: bool = True) -> tuple[Tensor, np.ndarray]:
+        check_is_fitted(self)
+        names = [column.name for column in self._encoder.columns]
+        encoded = self._encoder.transform(lined_up(as_frame(X), names, type(self).__name__))
+        for note in encoded.notes if warn else ():
+            warnings.warn(note, DitherWarning, stacklevel=3)
+        return torch.from_numpy(encoded.values), encoded.unseen
+
+    def _training_settings(self) -> dict[str, Any]:
+        hidden = self.hidden
+        if hidden is not None and not (isinstance(hidden, list | tuple | np.ndarray)):
+            raise InputError(f"hidden must list the width of each layer, such as (64, 64), got {hidden!r}.")
+        if not isinstance(self.progress, bool | np.bool_):
+            raise InputError(f"progress must be True or False, got {self.progress!r}.")
+        return {
+            "method": _checks.one_of("method", self.method, _model.METHODS),
+            "hidden": None if hidden is None else [_checks.count("A width in hidden", n) for n in hidden],
+            "chains": None if self.chains is None else _checks.count("chains", self.chains),
+            "effort": _checks.number("effort", self.effort, above=0),
+            "progress": bool(self.progress),
+        }
+
+    def _importances(
+        self, ensemble: Ensemble, x: Tensor, spans: list[Any], random: np.random.Generator
+    ) -> np.ndarray:
+        stack = ensemble.stack(_importance.DRAWS)
+        return _importance.importances(lambda rows: self._expected(stack, rows), x, spans, random)
+
+    def _doubts(self, x: Tensor, problems: list[dict[str, Any]], targets: Targets) -> Iterator[str]:
+        """Only what puts the predictions in doubt. How well the chains agree is left to `diagnose`."""
+        constant = [index for index, column in enumerate(targets.columns) if (column == column[0]).all()]
+        if constant:
+            yield (
+                f"{targets.called(constant[0])} is {targets.columns[constant[0]][0]} in every row, so that "
+                "is predicted with certainty for any input. Check that it is the right column."
+            )
+        if not any(column.used for column in self._encoder.columns):
+            yield "No column of X can be used, so every row gets the same prediction. Check the columns."
+            return
+        for index, (ensemble, problem) in enumerate(zip(self._ensembles, problems, strict=True)):
+            skill = _training_skill(ensemble.posterior, x, problem["y"])
+            which = f" to column {index} of y" if len(problems) > 1 else ""
+            if not skill.get("finite", True):
+                yield (
+                    f"The fit{which} diverged, and some predictions are not finite. Look for wild values in "
+                    "y, raise effort, or try another random_state."
+                )
+            elif not constant and skill.get("gain", math.inf) <= 2 * skill.get("gain_error", 0.0):
+                yield (
+                    f"The fit{which} is no better than a constant, even on the training rows. Check that X "
+                    "and y belong together, add rows or columns, or raise effort."
+                )
+
+    def _adopt(
+        self,
+        encoder: Encoder,
+        ensembles: list[Ensemble],
+        familiarity: Familiarity,
+        importances: np.ndarray,
+        meaning: Any,
+    ) -> None:
+        self._encoder, self._ensembles, self._familiarity = encoder, ensembles, familiarity
+        self._adopt_meaning(meaning)
+        self.feature_importances_ = importances
+        self.false_alarm_rate_ = familiarity.false_alarm_rate
+        self.n_features_in_ = len(encoder.columns)
+
+    def _adopt_names(self, named_columns: bool, target_names: list[str] | None) -> None:
+        self.target_names_ = target_names
+        if named_columns:
+            self.feature_names_in_ = np.array([column.name for column in self._encoder.columns], dtype=object)
+        else:
+            vars(self).pop("feature_names_in_", None)
+
+    def _describe(self) -> dict[str, Any]:
+        # What holds the user's words goes in as text, so that no name can pass for a key of the archive.
+        return {
+            "task": self._task,
+            "parameters": json.dumps(self.get_params(), default=_plain_parameter),
+            "encoder": json.dumps(self._encoder.describe()),
+            "about": json.dumps(self._about),
+            "named_columns": hasattr(self, "feature_names_in_"),
+            "target_names": self.target_names_,
+            "targets": self._describe_meaning(),
+            "networks": [ensemble.describe() for ensemble in self._ensembles],
+            "familiarity": self._familiarity.describe(),
+            "importances": self.feature_importances_.tolist(),
+        }
+
+
+def one_or_all(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else items
+
+
+def _training_skill(posterior: Posterior, x: Tensor, y: Tensor) -> dict[str, Any]:
+    measured = posterior._record.get("assessment", {}).get("training")
+    return measured or _skill(posterior, (Arguments.of(x), y))
+
+
+def _missing_codes(na: Any) -> tuple[Any, ...]:
+    codes = tuple(na) if isinstance(na, list | tuple | set | np.ndarray) else (na,)
+    if not all(isinstance(code, str | numbers.Real) for code in codes):
+        raise InputError(f"na must list the numbers or words that mean missing, such as [-200], got {na!r}.")
+    return tuple(code.item() if isinstance(code, np.generic) else code for code in codes)
+
+
+def _generator(random_state: Any) -> np.random.Generator:
+    """None draws on the system's entropy, so NumPy's global generator is neither read nor moved."""
+    if isinstance(random_state, np.random.RandomState | np.random.Generator):
+        return np.random.default_rng(int.from_bytes(random_state.bytes(16)))
+    whole = isinstance(random_state, numbers.Integral) and not isinstance(random_state, bool)
+    if random_state is not None and not (whole and random_state >= 0):
+        raise InputError(
+            f"random_state must be None, a whole number from 0 up or a NumPy generator, got {random_state!r}."
+        )
+    return np.random.default_rng(random_state)
+
+
+def _plain_parameter(value: Any) -> Any:
+    """A generator cannot be saved, and becomes None."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return list(value) if isinstance(value, set) else None
