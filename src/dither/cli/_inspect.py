@@ -1,12 +1,46 @@
 """`dither inspect`."""
 
+from typing import Annotated
+
 import typer
 
+from dither.errors import InputError
 
-def inspect(table: str) -> None:
+_WIDEST_NAME = 32
+
+
+def inspect(
+    table: Annotated[
+        str,
+        typer.Argument(metavar="TABLE", help="A CSV, TSV, xlsx or Parquet file, or - for standard input."),
+    ],
+    na: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
+    ] = None,
+) -> None:
     """Show how a table and each of its columns would be read."""
-    from dither.tables._encoding import Encoder
+    from dither.tables._encoding import Column
+    from dither.tables._names import counted
     from dither.tables._reading import read_table
+    from dither.tables._suspicions import missing_codes
 
-    for column in Encoder.fit(read_table(table).frame).columns:
-        typer.echo(f"{column.name}: {column.reading}")
+    read, codes = read_table(table), na or []
+    frame = read.frame
+    typer.echo(
+        "\n".join([f"{counted(len(frame), 'row')}, {counted(frame.shape[1], 'column')}.", *read.notes, ""])
+    )
+    width = min(max(map(len, frame.columns)), _WIDEST_NAME)
+    problems = []
+    for name, column in frame.items():
+        try:
+            reading = Column.fit(column, codes, alone=frame.shape[1] == 1).reading
+        except InputError as error:
+            # The other columns are still worth seeing, and may have problems of their own.
+            reading = "cannot be read: see below"
+            problems.append(str(error))
+        typer.echo(f"  {name:{width}}  {reading}")
+    for warning in missing_codes(frame, na=codes):
+        typer.echo(f"\nWarning: {warning}")
+    if problems:
+        raise InputError("\n".join(problems))

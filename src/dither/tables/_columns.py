@@ -11,7 +11,7 @@ from dither.errors import InputError
 from dither.tables._cells import Cells, MissingCodes, cell_at, matches
 from dither.tables._dates import DateColumn, Dates, clock_seconds, typed_dates, written_dates
 from dither.tables._names import label_key, tidy
-from dither.tables._numbers import Readings, declared_numbers, typed_numbers, written_numbers
+from dither.tables._numbers import Readings, typed_numbers, without_codes, written_numbers
 
 __all__ = ["kind_of", "label_key", "read_dates", "read_labels", "read_numbers"]
 
@@ -70,7 +70,7 @@ def read_numbers(
     values = typed_numbers(column)
     if values is None:
         values = written_numbers(Cells.of(column, na), usual)
-    values[np.isin(values, declared_numbers(na))] = np.nan
+    values = without_codes(values, na)
     if np.isinf(values).any():
         raise InputError(
             f"{cell_at(column, int(np.isinf(values).argmax()))}, which is infinite. Correct the cell, or "
@@ -89,7 +89,8 @@ def date_column(column: pd.Series, na: MissingCodes = (), day_first: bool | None
     if seconds is None:
         return written_dates(Cells.of(column, na), day_first)
     if codes := [code for code in na if isinstance(code, str)]:
-        seconds[np.isin(seconds, Dates.of(Cells.of(pd.Series(codes)).texts).day_first)] = np.nan
+        declared = Dates.of(Cells.of(pd.Series(codes)).texts).day_first
+        seconds = np.where(np.isin(seconds, declared), np.nan, seconds)
     return DateColumn(seconds)
 
 
@@ -123,7 +124,7 @@ def kind_of(column: pd.Series, *, na: MissingCodes = ()) -> str:
             return kind
     else:
         kind = "number"
-        values[np.isin(values, declared_numbers(na))] = np.nan
+        values = without_codes(values, na)
     if np.isnan(values).all():
         return "empty"
     if (values == values[0]).all() and np.isfinite(values[0]):

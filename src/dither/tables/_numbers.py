@@ -61,7 +61,7 @@ def typed_numbers(column: pd.Series) -> np.ndarray | None:
     if kind == "m":
         column = column.astype("timedelta64[us]").dt.total_seconds()
     if kind in "biufm" or _holds_number_objects(column):
-        return column.to_numpy(dtype=np.float64, na_value=np.nan, copy=True)
+        return column.to_numpy(dtype=np.float64, na_value=np.nan)
     if isinstance(column.dtype, pd.CategoricalDtype) or not is_text(column):
         return None
     # A failing cast is slow, so the first rows are tried first.
@@ -80,12 +80,16 @@ def written_numbers(cells: Cells, usual: tuple[float, float] | None = None) -> n
     return cells.spread(np.where(np.isnan(first), second, first), np.nan)
 
 
-def declared_numbers(na: MissingCodes) -> np.ndarray:
+def without_codes(values: np.ndarray, na: MissingCodes) -> np.ndarray:
+    """A copy with NaN for the declared codes, however either was spelled."""
     texts = [fold(as_text(code)) for code in na]
     if not texts:
-        return np.empty(0)
+        return values.copy()
     point, comma = Readings.of(pa.array(texts))
-    return np.where(np.isnan(point), comma, point)
+    codes = np.where(np.isnan(point), comma, point)
+    with np.errstate(over="ignore"):
+        # In a float32 column, -999.9 is not quite -999.9.
+        return np.where(np.isin(values, [*codes, *codes.astype(np.float32)]), np.nan, values)
 
 
 def _holds_number_objects(column: pd.Series) -> bool:
