@@ -1,17 +1,25 @@
 """The predictive distribution of a real-valued target: a weighted mixture over the draws."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, distributions
 
 from dither.errors import InputError
+from dither.posterior._bells import Bell, Curves, NormalBell, StudentBell
+from dither.posterior._roots import continuous_quantile, count_quantile
 
 _BISECTIONS = 48
 _QUADRATURE_NODES = 24
 _MOST_COUNTS = 2048
+# A block of draws and rows this large stays in the processor's cache.
+_BLOCK_VALUES = 2**16
+# A scale that has underflowed to 0 still needs a finite inverse.
+_NARROWEST = 1e-100
 
 
 class Mixture:
@@ -19,6 +27,8 @@ class Mixture:
 
     def __init__(self, per_draw: Sequence[distributions.Distribution], weights: Tensor) -> None:
         self.parts = _stack(per_draw)
+        # Asked now, since a distribution keeps the alternatives that it works out later.
+        self._names = _argument_names(self.parts)
         self.shape = self.parts.batch_shape[1:] + self.parts.event_shape
         self._weights = weights.cpu().double()
         self._discrete = bool(getattr(self.parts.support, "is_discrete", False))
@@ -26,28 +36,94 @@ class Mixture:
     def average(self, values: Tensor) -> Tensor:
         return torch.tensordot(self._weights, values, dims=1)
 
+    @functools.cached_property
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the mean of the parts' variances, and the variance of their means."""
-        means = self.parts.mean
+        means, variances = _means_and_variances(self.parts)
         mean = self.average(means)
-        return mean, self.average(self.parts.variance), self.average((means - mean) ** 2)
+        return mean, self.average(variances), self.average((means - mean).square_())
 
     def cdf(self, y: Tensor) -> Tensor:
         return self.average(_cdf(self.parts, y))
 
     def quantile(self, q: float | Tensor) -> Tensor:
-        mean, within, between = self.moments()
+        mean, within, between = self.moments
         std, level = (within + between).sqrt(), torch.as_tensor(q, dtype=torch.float64)
         if not std.isfinite().all():
             raise InputError("Quantiles need a likelihood whose distribution has a finite variance.")
-        # Cantelli's inequality brackets the quantile of any distribution.
-        low = mean - std * ((1 - level) / level).sqrt() - int(self._discrete)
-        high = mean + std * (level / (1 - level)).sqrt() + int(self._discrete)
+        if not mean.numel():
+            return mean
+        if self._bells:
+            columns = [self._bell_quantile(level, target) for target in range(len(self._bells))]
+            return torch.stack(columns, dim=1).reshape(self.shape)
+        if isinstance(self.parts, distributions.NegativeBinomial | distributions.Poisson):
+            return self._count_quantile(level.expand(self.shape).flatten(), mean.flatten(), std.flatten())
+        low, high = _bracket(mean, std, level)
+        low, high = low - int(self._discrete), high + int(self._discrete)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             reached = self.cdf(middle) >= level
             low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
         return high.floor() if self._discrete else high
+
+    @functools.cached_property
+    def _bells(self) -> list[Bell]:
+        """One for all targets, or one for each. None has a quick cdf if, say, df varies from row to row."""
+        if type(self.parts) is distributions.Normal:
+            return [NormalBell()]
+        if type(self.parts) is not distributions.StudentT:
+            return []
+        df = self.parts.df.reshape(len(self._weights), self.shape[0], -1)
+        if not (df == df[:, :1]).all():
+            return []
+        shared = (df[:, 0] == df[:, 0, :1]).all()
+        return [StudentBell(one) for one in df[:, 0, : 1 if shared else None].T]
+
+    def _bell_quantile(self, level: Tensor, target: int) -> Tensor:
+        bell, parts = self._bells[target], cast(distributions.Normal, self.parts)
+
+        def own(values: Tensor, *draws: int) -> Tensor:
+            return values.reshape(*draws, -1, len(self._bells))[..., target]
+
+        loc, scale = own(parts.loc, len(self._weights)), own(parts.scale, len(self._weights))
+        mean, within, between = map(own, self.moments)
+        level = own(level) if level.ndim else level
+        # The upper tail is the lower one of the mirror image, where a small probability keeps its digits.
+        mirror, level = torch.where(level > 0.5, -1.0, 1.0).expand_as(mean), torch.minimum(level, 1 - level)
+        low, high = _bracket(mirror * mean, (within + between).sqrt(), level)
+        guess = mirror * mean + bell.rough_quantile(level) * (self.average(scale.square()) + between).sqrt()
+
+        def evaluate(y: Tensor, which: Tensor) -> Curves:
+            sign, size = mirror[which], max(_BLOCK_VALUES * torch.get_num_threads() // len(loc), 16)
+            blocks = []
+            for first in range(0, len(y), size):
+                block = slice(first, first + size)
+                rows = block if len(y) == len(mean) else which[block]
+                inverse = scale[:, rows].clamp(min=_NARROWEST).reciprocal_()
+                z = torch.addcmul(y[block], loc[:, rows], -sign[block]).mul_(inverse)
+                cdf, density, slope = bell.curves(z)
+                curves = cdf, density.mul_(inverse), slope.mul_(inverse.square_())
+                blocks.append([self._weights @ curve for curve in curves])
+            cdf, density, slope = (torch.cat(curve) for curve in zip(*blocks, strict=True))
+            return cdf, density, slope
+
+        start = low, guess.clamp(low, high), high
+        return mirror * continuous_quantile(evaluate, level.expand_as(mean), start, scale.amin(0))
+
+    def _count_quantile(self, level: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+        arguments = {name: getattr(self.parts, name).flatten(1) for name in self._names}
+
+        def evaluate(y: Tensor, which: Tensor) -> tuple[Tensor, Tensor]:
+            chosen = {name: values[:, which] for name, values in arguments.items()}
+            parts = type(self.parts)(**chosen, validate_args=False)
+            return self.average(_cdf(parts, y)), self.average(parts.log_prob(y).exp())
+
+        low, high = _bracket(mean, std, level)
+        low, high = (low.floor() - 1).clamp(min=-1), high.ceil()
+        # Wilson and Hilferty's approximation to the gamma distribution with these moments.
+        third = std / mean / 3
+        guess = (mean * (1 - third**2 + torch.special.ndtri(level) * third) ** 3).nan_to_num(0.0).round()
+        return count_quantile(evaluate, level, (low, guess.clamp(low + 1, high), high)).reshape(self.shape)
 
     def crps(self, y: Tensor) -> Tensor:
         if not y.numel():
@@ -80,15 +156,32 @@ class Mixture:
         return total
 
 
+def _bracket(mean: Tensor, std: Tensor, level: Tensor) -> tuple[Tensor, Tensor]:
+    """Cantelli's inequality brackets the quantile of any distribution."""
+    odds = (level / (1 - level)).sqrt()
+    return mean - std / odds, mean + std * odds
+
+
+def _means_and_variances(parts: distributions.Distribution) -> tuple[Tensor, Tensor]:
+    if type(parts) is distributions.StudentT and parts.df.numel() and parts.df.min() > 2:
+        # torch's own formulas are many times slower, as they mask the moments that do not exist.
+        return parts.loc, parts.scale.square().mul_(parts.df).div_(parts.df - 2)
+    return parts.mean, parts.variance
+
+
 def _mean_absolute(mean: Tensor, std: Tensor) -> Tensor:
     z = mean / std
     return std * math.sqrt(2 / math.pi) * torch.exp(-(z**2) / 2) + mean * torch.erf(z / math.sqrt(2))
 
 
+def _argument_names(part: distributions.Distribution) -> list[str]:
+    # Of alternatives such as probs and logits, only the one given is in the instance's dict.
+    return [name for name in part.arg_constraints if name in vars(part)] or list(part.arg_constraints)
+
+
 def _stack(per_draw: Sequence[distributions.Distribution]) -> distributions.Distribution:
     first = per_draw[0]
-    # Of alternatives such as probs and logits, only the one given is in the instance's dict.
-    names = [name for name in first.arg_constraints if name in vars(first)] or list(first.arg_constraints)
+    names = _argument_names(first)
     try:
         arguments = {
             name: torch.stack([getattr(part, name) for part in per_draw]).cpu().double() for name in names

@@ -89,7 +89,7 @@ class Regression(Prediction):
         super().__init__(outputs, draw_weights, likelihoods)
         self._mixture = Mixture(parts, draw_weights)
         self._shape = _as_trained(self._mixture.shape, target_shape)
-        mean, noise, ignorance = self._mixture.moments()
+        mean, noise, ignorance = self._mixture.moments
         self.mean = self._field(mean)
         self.std = self._field((noise + ignorance).sqrt())
         self.aleatoric_std = self._field(noise.sqrt())

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from dither.posterior import _file
-from dither.posterior._network import MODEL
 from dither.posterior._posterior import Posterior
 from dither.tables import _model
 
 _MEAN_FIELD_DRAWS = 256
+# A multiple of every usual tile of a matrix product, so that no row falls in a remainder.
+_BLOCK_ROWS = 192
 # The activations of one block then stay in the processor's cache.
-_BLOCK_ROWS, _BLOCK_VALUES = 512, 2**16
+_BLOCK_VALUES = 2**17
 
 
 class Stack:
-    """Some draws, with each layer's weights on a leading axis.
+    """Some draws, with each layer's weights on a leading axis. The activations must be elementwise.
 
-    It works in float64: in single precision a row's last digits depend on where it is in the batch.
+    Rounding in a matrix product depends on its shape. So the rows go through in blocks of one size, padded
+    if need be, and a row's result does not depend on how many others there are. Double precision would
+    hide the difference too, but at three times the cost.
     """
 
     def __init__(self, posterior: Posterior, draws: int) -> None:
@@ -27,41 +30,39 @@ class Stack:
         self.likelihoods = [
             one for chain, count in posterior._allot(draws) for one in posterior._likelihoods(chain, count)
         ]
-        drawn = [
-            {name: value.to(torch.float64, copy=True) for name, value in values.items()}
-            for values in posterior._draws(draws, 0)
+        weights = posterior.sample(draws)
+        self._layers = [
+            (weights[f"{name}.weight"], weights[f"{name}.bias"][..., None])
+            if isinstance(part, nn.Linear)
+            else part
+            for name, part in posterior._network.module._modules.items()
+            if part is not None
         ]
-        self._layers: list[tuple[Tensor, Tensor] | nn.Module] = []
-        widths = []
-        for name, part in posterior._network.module.named_children():
-            if isinstance(part, nn.Linear):
-                weight = torch.stack([one[f"{MODEL}{name}.weight"].T for one in drawn])
-                bias = torch.stack([one[f"{MODEL}{name}.bias"] for one in drawn])
-                self._layers.append((weight, bias[:, None]))
-                widths.append(part.out_features)
-            else:
-                self._layers.append(part)
-        self._widest, self.outputs_a_row = max(widths), len(drawn) * widths[-1]
-        self._width = widths[-1]
+        self._widths = [layer[0].shape[1] for layer in self._layers if isinstance(layer, tuple)]
+        self.outputs_a_row = len(self.shares) * self._widths[-1]
 
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
-        """Shape (draws, rows, outputs)."""
+        """Shape (draws, rows, outputs), in float64."""
         draws = len(self.shares)
-        result = torch.empty(draws, len(x), self._width, dtype=torch.float64)
-        for first in range(0, len(x), _BLOCK_ROWS):
-            rows = x[first : first + _BLOCK_ROWS].double()
-            together = max(_BLOCK_VALUES // (len(rows) * self._widest), 1) * torch.get_num_threads()
-            for start in range(0, draws, together):
-                group = slice(start, min(start + together, draws))
-                values = rows.expand(group.stop - start, *rows.shape)
-                for layer in self._layers:
-                    if isinstance(layer, tuple):
-                        values = torch.baddbmm(layer[1][group], values, layer[0][group])
-                    else:
-                        values = layer.forward(values)
-                result[group, first : first + _BLOCK_ROWS] = values
-        return result
+        together = max(_BLOCK_VALUES // (_BLOCK_ROWS * max(self._widths)), 1) * torch.get_num_threads()
+        padded = nn.functional.pad(x, (0, 0, 0, -len(x) % _BLOCK_ROWS))
+        blocks = padded.reshape(-1, _BLOCK_ROWS, x.shape[1]).mT.contiguous()
+        result = x.new_empty(draws, self._widths[-1], len(blocks), _BLOCK_ROWS)
+        for first in range(0, draws, together):
+            group = slice(first, first + together)
+            steps = [
+                functools.partial(torch.baddbmm, layer[1][group], layer[0][group])
+                if isinstance(layer, tuple)
+                else layer.forward
+                for layer in self._layers
+            ]
+            inputs = blocks[:, None].expand(-1, len(result[group]), -1, -1)
+            for values, out in zip(inputs, result[group].unbind(2), strict=True):
+                for step in steps:
+                    values = step(values)
+                out.copy_(values)
+        return result.flatten(2)[..., : len(x)].double().mT
 
 
 class Ensemble:
