@@ -107,9 +107,9 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     def _describe_meaning(self) -> Any:
         return [_describe_labels(classes) for classes in self._classes]
 
-    def _distribution(self, stacks: list[Stack], x: Tensor) -> Any:
-        pairs = zip(stacks, self._classes, strict=True)
-        return one_or_all([LabelledClassification(stack, x, classes) for stack, classes in pairs])
+    def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> Any:
+        columns = zip(stacks, outputs, self._classes, strict=True)
+        return one_or_all([LabelledClassification(*column) for column in columns])
 
     def _expected(self, stack: Stack, x: Tensor) -> Tensor:
         return stack.outputs(x).softmax(-1).mean(0)
@@ -122,7 +122,7 @@ def _describe_labels(classes: np.ndarray) -> dict[str, Any]:
         values = [value.decode("latin-1") for value in values]
     if odd := [value for value in values if not isinstance(value, str | int | float)]:
         raise InputError(
-            f"A file holds labels that are text, numbers, booleans or dates, but {odd[0]!r} is a "
+            f"A file holds labels that are text, numbers, booleans or datetime64, but {odd[0]!r} is a "
             f"{type(odd[0]).__name__}. Fit on y.astype(str)."
         )
     return {"dtype": classes.dtype.str, "values": values}

@@ -16,8 +16,8 @@ from dither.tables._ensemble import Stack
 class RescaledRegression(Regression):
     """The mixture stays in standard units, where its squares are safe, and only the answers are rescaled."""
 
-    def __init__(self, stack: Stack, x: Tensor, offset: Tensor, scale: Tensor, *, flat: bool) -> None:
-        outputs = stack.outputs(x)
+    def __init__(self, stack: Stack, outputs: Tensor, offset: Tensor, scale: Tensor, *, flat: bool) -> None:
+        outputs = outputs.double()
         parts = [one.distribution(drawn) for one, drawn in zip(stack.likelihoods, outputs, strict=True)]
         super().__init__(outputs, stack.shares, stack.likelihoods, parts, () if flat else offset.shape)
         self._offset, self._scale = offset, scale
@@ -42,9 +42,9 @@ class RescaledRegression(Regression):
 class LabelledClassification(Classification):
     """`log_prob` takes the user's labels. `classes` names the columns of `probs`, and `label` indexes it."""
 
-    def __init__(self, stack: Stack, x: Tensor, classes: np.ndarray) -> None:
+    def __init__(self, stack: Stack, outputs: Tensor, classes: np.ndarray) -> None:
         # A lone class was trained against one that never occurs.
-        logits = stack.outputs(x)[..., : len(classes)]
+        logits = outputs[..., : len(classes)].double()
         super().__init__(logits, stack.shares, stack.likelihoods, logits, binary=False)
         self.classes = classes
 

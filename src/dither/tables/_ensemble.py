@@ -12,7 +12,7 @@ from dither.tables import _model
 
 _MEAN_FIELD_DRAWS = 256
 # A multiple of every usual tile of a matrix product, so that no row falls in a remainder.
-_BLOCK_ROWS = 192
+BLOCK_ROWS = 192
 # The activations of one block then stay in the processor's cache.
 _BLOCK_VALUES = 2**17
 
@@ -43,12 +43,12 @@ class Stack:
 
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
-        """Shape (draws, rows, outputs), in float64."""
+        """Shape (draws, rows, outputs)."""
         draws = len(self.shares)
-        together = max(_BLOCK_VALUES // (_BLOCK_ROWS * max(self._widths)), 1) * torch.get_num_threads()
-        padded = nn.functional.pad(x, (0, 0, 0, -len(x) % _BLOCK_ROWS))
-        blocks = padded.reshape(-1, _BLOCK_ROWS, x.shape[1]).mT.contiguous()
-        result = x.new_empty(draws, self._widths[-1], len(blocks), _BLOCK_ROWS)
+        together = max(_BLOCK_VALUES // (BLOCK_ROWS * max(self._widths)), 1) * torch.get_num_threads()
+        padded = nn.functional.pad(x, (0, 0, 0, -len(x) % BLOCK_ROWS))
+        blocks = padded.reshape(-1, BLOCK_ROWS, x.shape[1]).mT.contiguous()
+        result = x.new_empty(draws, self._widths[-1], len(blocks), BLOCK_ROWS)
         for first in range(0, draws, together):
             group = slice(first, first + together)
             steps = [
@@ -62,7 +62,7 @@ class Stack:
                 for step in steps:
                     values = step(values)
                 out.copy_(values)
-        return result.flatten(2)[..., : len(x)].double().mT
+        return result.flatten(2)[..., : len(x)].mT
 
 
 class Ensemble:

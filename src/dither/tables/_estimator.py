@@ -20,9 +20,9 @@ from dither.posterior import _archive
 from dither.posterior._arguments import Arguments
 from dither.posterior._assessment import _skill
 from dither.posterior._posterior import Posterior
-from dither.tables import _importance, _model
+from dither.tables import _importance, _model, _new_categories
 from dither.tables._encoding import Encoder
-from dither.tables._ensemble import Ensemble, Stack
+from dither.tables._ensemble import BLOCK_ROWS, Ensemble, Stack
 from dither.tables._familiarity import Familiarity
 from dither.tables._inputs import as_frame, lined_up
 from dither.tables._targets import Targets, read_targets
@@ -63,7 +63,9 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         ]
         spans = [column.span if column.used else None for column in encoder.columns]
         importances = [self._importances(ensemble, x, spans, random) for ensemble in ensembles]
-        familiarity = Familiarity.fit(x, rate, random)
+        familiarity = Familiarity.fit(x, rate, random).with_categories(
+            *_new_categories.survey(encoder, frame, rate)
+        )
         # Nothing is kept until all has worked, so that a failed fit leaves an earlier one whole.
         self._adopt(encoder, ensembles, familiarity, np.mean(importances, axis=0), meaning)
         self._adopt_names(all(isinstance(name, str) for name in frame.columns), targets.names)
@@ -84,7 +86,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
                 f"The distribution of {len(x):,} rows under {len(stacks[0].shares)} draws would take too "
                 f"much memory. Pass at most {most:,} rows at a time, or fewer draws=."
             )
-        return self._distribution(stacks, x)
+        return self._distribution(stacks, [stack.outputs(x) for stack in stacks])
 
     def unfamiliar(self, X: Any) -> np.ndarray:
         """True for each row that is unlike the training data, or has a category that was not in it.
@@ -127,7 +129,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
     def _describe_meaning(self) -> Any: ...
 
     @abc.abstractmethod
-    def _distribution(self, stacks: list[Stack], x: Tensor) -> Any: ...
+    def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> Any: ...
 
     @abc.abstractmethod
     def _expected(self, stack: Stack, x: Tensor) -> Tensor:
@@ -145,21 +147,32 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         stacks = self._stacks(None)
         size = _BATCH_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)
         size = min(max(size, 1), _MOST_BATCH_ROWS)
+        # The networks run on whole blocks, even if a block has too many classes for one distribution.
+        run = max(size // BLOCK_ROWS, 1) * BLOCK_ROWS
         # An empty table still gives one batch, from which the results take their shape.
-        for first in range(0, max(len(x), 1), size):
-            rows = slice(first, min(first + size, len(x)))
-            yield rows, self._distribution(stacks, x[rows])
+        for start in range(0, max(len(x), 1), run):
+            outputs = [stack.outputs(x[start : start + run]) for stack in stacks]
+            first = start
+            for parts in zip(*(one.split(size, dim=1) for one in outputs), strict=True):
+                rows = slice(first, first + parts[0].shape[1])
+                yield rows, self._distribution(stacks, list(parts))
+                first = rows.stop
 
     def _stacks(self, draws: int | None) -> list[Stack]:
         return [ensemble.stack(draws) for ensemble in self._ensembles]
 
     def _encode(self, X: Any, *, warn: bool = True) -> tuple[Tensor, np.ndarray]:
+        """The inputs of the network, and which rows have a surprising category."""
         check_is_fitted(self)
         names = [column.name for column in self._encoder.columns]
-        encoded = self._encoder.transform(lined_up(as_frame(X), names, type(self).__name__))
+        frame = lined_up(as_frame(X), names, type(self).__name__)
+        encoded = self._encoder.transform(frame)
         for note in encoded.notes if warn else ():
             warnings.warn(note, DitherWarning, stacklevel=3)
-        return torch.from_numpy(encoded.values), encoded.unseen
+        unseen = _new_categories.surprising(
+            self._encoder, frame, encoded.unseen, self._familiarity.open_ended
+        )
+        return torch.from_numpy(encoded.values), unseen
 
     def _training_settings(self) -> dict[str, Any]:
         hidden = self.hidden
@@ -224,8 +237,8 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         self.target_names_ = target_names
         if named_columns:
             self.feature_names_in_ = np.array([column.name for column in self._encoder.columns], dtype=object)
-        else:
-            vars(self).pop("feature_names_in_", None)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
 
     def _describe(self) -> dict[str, Any]:
         # What holds the user's words goes in as text, so that no name can pass for a key of the archive.

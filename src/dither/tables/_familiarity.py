@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_GEOMETRY_SHARE, _SCALE_SHARE = 0.35, 0.15
+_GEOMETRY_PERCENT, _SCALE_PERCENT = 35, 15
 _FEWEST_DISTINCT = 10
 _SAMPLE_ROWS = 20_000
 # For a very low rate, the sample grows until it holds this many alarms.
 _SAMPLE_ALARMS = 200
 _MOST_GEOMETRY_ROWS = 4000
 _MOST_PROTOTYPES, _ROWS_A_PROTOTYPE, _FEWEST_MEMBERS, _LLOYD_STEPS = 256, 6, 3, 3
-_MOST_DIRECTIONS = 128
+_MOST_DIRECTIONS = 256
 # Added to the variances. A rare category or gap is ordinary, and must not use up all the false alarms.
 _NUMBER_RIDGE, _INDICATOR_RIDGE = 1e-3, 0.05
 _BATCH_ROWS = 2048
@@ -60,7 +60,10 @@ class Geometry:
 
     def measures(self, x: Tensor) -> Tensor:
         """Shape (rows, 3)."""
-        return torch.cat([self._measures(batch.double()) for batch in x.split(_BATCH_ROWS)])
+        result = torch.empty(len(x), 3, dtype=torch.float64)
+        for batch, out in zip(x.split(_BATCH_ROWS), result.split(_BATCH_ROWS), strict=True):
+            out.copy_(self._measures(batch.double()))
+        return result
 
     def _measures(self, x: Tensor) -> Tensor:
         cell = ((x - self.middle).abs() / self.reach).amax(1)
@@ -74,13 +77,14 @@ class Geometry:
 
 @dataclasses.dataclass(frozen=True)
 class Familiarity:
-    """`false_alarm_rate` is the one that the number of rows allowed."""
+    """`false_alarm_rate` is what the rows allowed. In `open_ended` columns, new categories are usual."""
 
     geometry: Geometry
     typical: Tensor
     spread: Tensor
     threshold: float
     false_alarm_rate: float
+    open_ended: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def fit(cls, x: Tensor, rate: float, random: np.random.Generator) -> "Familiarity":
@@ -90,8 +94,8 @@ class Familiarity:
         indicators = ((rows == rows.amin(0)) | (rows == rows.amax(0))).all(0)
         if len(rows) < _FEWEST_DISTINCT:
             return cls._of_few(rows.double(), copies, indicators, random)
-        first = min(math.ceil(_GEOMETRY_SHARE * len(rows)), _MOST_GEOMETRY_ROWS)
-        second = first + math.ceil(first * _SCALE_SHARE / _GEOMETRY_SHARE)
+        first = min(math.ceil(_GEOMETRY_PERCENT * len(rows) / 100), _MOST_GEOMETRY_ROWS)
+        second = first + math.ceil(first * _SCALE_PERCENT / _GEOMETRY_PERCENT)
         geometry = Geometry.fit(rows[:first].double(), indicators, random)
         measures = geometry.measures(rows)
         typical = measures[first:second].mean(0)
@@ -115,19 +119,21 @@ class Familiarity:
         novel = (int((copies == 1).sum()) + 1) / (int(copies.sum()) + 1)
         return cls(geometry, highest, torch.ones_like(highest), 0.0, novel)
 
+    def with_categories(self, open_ended: list[str], chance_of_new: float) -> "Familiarity":
+        rate = min(self.false_alarm_rate + chance_of_new, 1.0)
+        return dataclasses.replace(self, false_alarm_rate=rate, open_ended=open_ended)
+
     def unfamiliar(self, x: Tensor) -> np.ndarray:
-        flags = [
-            ((self.geometry.measures(batch) - self.typical) / self.spread <= self.threshold + _TIE).all(1)
-            for batch in x.split(_BATCH_ROWS)
-        ]
-        return ~torch.cat(flags).numpy()
+        scores = ((self.geometry.measures(x) - self.typical) / self.spread).amax(1)
+        return (scores > self.threshold + _TIE).numpy()
 
     def describe(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     @classmethod
     def from_description(cls, tree: dict[str, Any]) -> "Familiarity":
-        return cls(**tree | {"geometry": Geometry(**tree["geometry"])})
+        fields: dict[str, Any] = tree | {"geometry": Geometry(**tree["geometry"])}
+        return cls(**fields)
 
 
 def _distinct(x: Tensor, random: np.random.Generator) -> tuple[Tensor, Tensor]:

@@ -92,8 +92,8 @@ class BayesianRegressor(RegressorMixin, Estimator):
     def _describe_meaning(self) -> Any:
         return {"offset": self._offset.tolist(), "scale": self._scale.tolist(), "flat": self._flat}
 
-    def _distribution(self, stacks: list[Stack], x: Tensor) -> RescaledRegression:
-        return RescaledRegression(stacks[0], x, self._offset, self._scale, flat=self._flat)
+    def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> RescaledRegression:
+        return RescaledRegression(stacks[0], outputs[0], self._offset, self._scale, flat=self._flat)
 
     def _expected(self, stack: Stack, x: Tensor) -> Tensor:
         pairs = zip(stack.likelihoods, stack.outputs(x), strict=True)
