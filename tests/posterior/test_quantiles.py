@@ -122,3 +122,9 @@ def test_a_scale_of_zero_gives_the_point():
 def test_an_infinite_variance_is_refused():
     with pytest.raises(InputError, match="finite variance"):
         Mixture([distributions.StudentT(1.5, torch.zeros(2), 1.0)], torch.ones(1)).quantile(0.5)
+
+
+def test_a_count_that_overflows_spares_the_other_rows():
+    logits = np.array([[0.0, 400, 800], [0, 401, 801]])
+    found = mixture_of(negative_binomial, np.ones(2) / 2, np.array([5.0]), logits).quantile(0.9)
+    assert found.tolist() == [stats.nbinom.ppf(0.9, 5, 0.5), np.inf, np.inf]

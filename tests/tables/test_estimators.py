@@ -143,6 +143,11 @@ def test_a_refit_on_an_array_forgets_the_names_and_takes_any_frame_by_position()
     assert_same(estimator.predict(pd.DataFrame(NUMBERS, columns=list("cba"))), estimator.predict(NUMBERS))
 
 
+def test_columns_with_several_levels_of_names_are_joined():
+    frame = pd.DataFrame(NUMBERS, columns=pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)]))
+    assert fit(BayesianRegressor, frame, SIGN).feature_names_in_.tolist() == ["a 1", "a 2", "b 1"]
+
+
 def test_no_rows_give_no_predictions(fitted):
     assert numbers(fitted, NEW[:0]).shape == numbers(fitted, NEW)[:0].shape
     assert fitted.unfamiliar(NEW[:0]).shape == fitted.predict(NEW[:0]).shape == (0,)
@@ -157,6 +162,12 @@ def test_an_unseen_category_warns_and_is_predicted(fitted):
 def test_declared_codes_are_missing_values():
     coded = fit(BayesianRegressor, X.fillna({"age": -200}), PRICE, na=[-200])
     assert_same(coded.predict(NEW.fillna({"age": -200})), fit(BayesianRegressor, X, PRICE).predict(NEW))
+
+
+def test_a_swap_redone_in_part_equals_the_whole_forward_pass():
+    stack, (x, donors) = regressor()._ensembles[0].stack(4), torch.randn(2, 9, regressor()._encoder.width)
+    (found,) = stack.outputs_after_swaps(x, donors, [slice(1, 4)])
+    torch.testing.assert_close(found, stack.outputs(torch.cat([x[:, :1], donors[:, 1:4], x[:, 4:]], dim=1)))
 
 
 def test_importances_rank_the_columns_that_matter(fitted):

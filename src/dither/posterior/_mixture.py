@@ -49,15 +49,17 @@ class Mixture:
     def quantile(self, q: float | Tensor) -> Tensor:
         mean, within, between = self.moments
         std, level = (within + between).sqrt(), torch.as_tensor(q, dtype=torch.float64)
-        if not std.isfinite().all():
-            raise InputError("Quantiles need a likelihood whose distribution has a finite variance.")
         if not mean.numel():
             return mean
+        if isinstance(self.parts, distributions.NegativeBinomial | distributions.Poisson):
+            counts = self._count_quantile(level.expand(self.shape).flatten(), mean.flatten(), std.flatten())
+            # Their variance is finite unless a wild input made it overflow, which should cost that row alone.
+            return torch.where(std.isfinite(), counts, mean * math.inf)
+        if not std.isfinite().all():
+            raise InputError("Quantiles need a likelihood whose distribution has a finite variance.")
         if self._bells:
             columns = [self._bell_quantile(level, target) for target in range(len(self._bells))]
             return torch.stack(columns, dim=1).reshape(self.shape)
-        if isinstance(self.parts, distributions.NegativeBinomial | distributions.Poisson):
-            return self._count_quantile(level.expand(self.shape).flatten(), mean.flatten(), std.flatten())
         low, high = _bracket(mean, std, level)
         low, high = low - int(self._discrete), high + int(self._discrete)
         for _ in range(_BISECTIONS):

@@ -111,8 +111,8 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         columns = zip(stacks, outputs, self._classes, strict=True)
         return one_or_all([LabelledClassification(*column) for column in columns])
 
-    def _expected(self, stack: Stack, x: Tensor) -> Tensor:
-        return stack.outputs(x).softmax(-1).mean(0)
+    def _expected(self, stack: Stack, outputs: Tensor) -> Tensor:
+        return outputs.softmax(-1).mean(0)
 
 
 def _describe_labels(classes: np.ndarray) -> dict[str, Any]:

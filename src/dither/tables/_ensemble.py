@@ -1,6 +1,7 @@
 """Runs all the draws of a small dense network at once."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -63,6 +64,22 @@ class Stack:
                     values = step(values)
                 out.copy_(values)
         return result.flatten(2)[..., : len(x)].mT
+
+    @torch.no_grad()
+    def outputs_after_swaps(self, x: Tensor, donors: Tensor, spans: Sequence[slice]) -> Iterator[Tensor]:
+        """For each span, the outputs when those inputs come from `donors`.
+
+        Only the span's part of the first layer is redone, so the cost is linear in a table's width.
+        """
+        first, *others = self._layers
+        assert isinstance(first, tuple)
+        weight, bias = first
+        unchanged, changes = weight @ x.T + bias, (donors - x).T
+        for span in spans:
+            values = unchanged + weight[..., span] @ changes[span]
+            for layer in others:
+                values = layer[0] @ values + layer[1] if isinstance(layer, tuple) else layer.forward(values)
+            yield values.mT
 
 
 class Ensemble:

@@ -1,6 +1,7 @@
 """What the regressor and the classifier share."""
 
 import abc
+import functools
 import json
 import math
 import numbers
@@ -89,7 +90,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         return self._distribution(stacks, [stack.outputs(x) for stack in stacks])
 
     def unfamiliar(self, X: Any) -> np.ndarray:
-        """True for each row that is unlike the training data, or has a category that was not in it.
+        """True for each row that is unlike the training data, or has a surprising new category.
 
         Of rows from the same source as the training data, a share `false_alarm_rate_` is flagged.
         """
@@ -132,7 +133,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
     def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> Any: ...
 
     @abc.abstractmethod
-    def _expected(self, stack: Stack, x: Tensor) -> Tensor:
+    def _expected(self, stack: Stack, outputs: Tensor) -> Tensor:
         """The point prediction by which importance is measured."""
 
     def _in_batches(self, X: Any) -> Iterator[tuple[slice, Any, np.ndarray]]:
@@ -192,7 +193,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         self, ensemble: Ensemble, x: Tensor, spans: list[Any], random: np.random.Generator
     ) -> np.ndarray:
         stack = ensemble.stack(_importance.DRAWS)
-        return _importance.importances(lambda rows: self._expected(stack, rows), x, spans, random)
+        return _importance.importances(stack, functools.partial(self._expected, stack), x, spans, random)
 
     def _doubts(self, x: Tensor, problems: list[dict[str, Any]], targets: Targets) -> Iterator[str]:
         """Only what puts the predictions in doubt. How well the chains agree is left to `diagnose`."""

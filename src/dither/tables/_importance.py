@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from dither.tables._ensemble import Stack
 
 DRAWS = 16
 _MOST_ROWS, _FEWEST_ROWS = 512, 32
@@ -14,11 +15,15 @@ _BUDGET = 8192
 
 
 def importances(
-    expected: Callable[[Tensor], Tensor], x: Tensor, spans: Sequence[Any], random: np.random.Generator
+    stack: Stack,
+    expected: Callable[[Tensor], Tensor],
+    x: Tensor,
+    spans: Sequence[Any],
+    random: np.random.Generator,
 ) -> np.ndarray:
-    """The mean squared change in `expected` when a column takes another row's value, as shares of 1.
+    """The mean squared change in `expected(outputs)` when a column takes another row's value.
 
-    That is the column's total Sobol index, up to a common factor. A span of None is an unused column.
+    That is the column's total Sobol index, scaled to add up to 1. A span of None is an unused column.
     """
     used = [index for index, span in enumerate(spans) if span is not None]
     changes = np.zeros(len(spans))
@@ -28,16 +33,11 @@ def importances(
     # Few rows are each used several times, with other partners.
     rows = np.resize(random.choice(len(x), min(count, len(x)), replace=False), count)
     partners = (rows + random.integers(1, len(x), count)) % len(x)
-    sample, donors = x[rows], x[partners]
-    before = expected(sample)
-    together = max(_MOST_ROWS * 4 // count, 1)
-    for first in range(0, len(used), together):
-        group = used[first : first + together]
-        swapped = sample.repeat(len(group), 1, 1)
-        for copy, index in zip(swapped, group, strict=True):
-            copy[:, spans[index]] = donors[:, spans[index]]
-        after = expected(swapped.flatten(0, 1)).reshape(len(group), *before.shape)
-        changes[group] = torch.nan_to_num((after - before).square().flatten(1).mean(1), 0, 0).numpy()
+    swaps = stack.outputs_after_swaps(x[rows], x[partners], [slice(0), *(spans[index] for index in used)])
+    before = expected(next(swaps))
+    changes[used] = [
+        float((expected(outputs) - before).square().nan_to_num(0, 0).mean()) for outputs in swaps
+    ]
     if not changes.any():
         changes[used] = 1
     return changes / changes.sum()

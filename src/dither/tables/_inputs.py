@@ -21,6 +21,8 @@ def as_frame(X: Any) -> pd.DataFrame:
     if hasattr(X, "to_pandas"):
         X = X.to_pandas()
     frame = X if isinstance(X, pd.DataFrame) else _from_array(X)
+    if isinstance(frame.columns, pd.MultiIndex):
+        frame = frame.set_axis([" ".join(map(str, name)) for name in frame.columns], axis=1)
     if any(dtype.kind == "c" for dtype in frame.dtypes):
         raise InputError("Complex data not supported. Give the real and imaginary parts a column each.")
     if not frame.shape[1]:

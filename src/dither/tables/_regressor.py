@@ -95,6 +95,6 @@ class BayesianRegressor(RegressorMixin, Estimator):
     def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> RescaledRegression:
         return RescaledRegression(stacks[0], outputs[0], self._offset, self._scale, flat=self._flat)
 
-    def _expected(self, stack: Stack, x: Tensor) -> Tensor:
-        pairs = zip(stack.likelihoods, stack.outputs(x), strict=True)
+    def _expected(self, stack: Stack, outputs: Tensor) -> Tensor:
+        pairs = zip(stack.likelihoods, outputs, strict=True)
         return torch.stack([one.distribution(drawn).mean for one, drawn in pairs]).mean(0)
