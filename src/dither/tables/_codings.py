@@ -57,6 +57,8 @@ class Measure:
     center: float
     scale: float
     knee: float
+    low: float  # The extremes in training, which can tell whether a new 1,234 is about 1 or 1000.
+    high: float
     marks_missing: bool
     periods: list[float]  # In seconds.
     day_first: bool | None  # The order of the training dates, for new ones that do not show theirs.
@@ -74,7 +76,8 @@ class Measure:
             values = read_numbers(column, na=na)
             reading = f"number from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}"
         missing = int(np.isnan(values).sum())
-        coding = cls(*center_and_scale(values), _KNEE, missing > 0, periods, day_first)
+        low, high = float(np.nanmin(values)), float(np.nanmax(values))
+        coding = cls(*center_and_scale(values), _KNEE, low, high, missing > 0, periods, day_first)
         return coding, _with_missing(reading, missing)
 
     @property
@@ -93,7 +96,7 @@ class Measure:
         elif kind == "time":
             values = read_times(column, na=na)
         else:
-            usual = (self.center - self.knee * self.scale, self.center + self.knee * self.scale)
+            usual = (min(self.low / 3, self.low * 3), max(self.high / 3, self.high * 3))
             values = read_numbers(column, na=na, usual=usual)
         missing = np.isnan(values)
         out[:, 0] = squashed(values, self.center, self.scale, self.knee)

@@ -25,6 +25,7 @@ _MOST_ROWS_JUDGED = 20_000
 _MOST_CODES = 20
 _ID_NAME = re.compile(r"(.* )?(id|uid|uuid|index|idx|row|rowid|rownames?)|id .*|no|nr|unnamed 0|column 1|")
 _ID_NAME_IF_SORTED = re.compile(r".* (no|nr|num|number|key)|key|serial")
+_DATE_NAME = re.compile(r"(.* )?(?<!to )(date|datetime|datum|fecha)( .*)?")
 _AXIS_NAME = re.compile(
     r"x\d*|t|n|k|(.* )?(time|second|minute|hour|day|week|month|quarter|year|period|step|epoch|trend|cycle"
     r"|age|dose|size|depth|distance|rank|level|count)s?( .*)?"
@@ -44,10 +45,11 @@ class Labels(NamedTuple):
         """A lone "-" is missing unless "+" occurs too, or `signs` says that it is a label."""
         cells = Cells.of(column, na)
         keys = np.array(cells.texts.to_pylist(), dtype=object)
-        for at in np.flatnonzero(matches(cells.texts, r"[.,]0+$")):
+        for at in np.flatnonzero(matches(cells.texts, r"[.,]0+$|\.$")):
             keys[at] = label_key(keys[at])
         missing = cells.missing if signs or (keys == "+").any() else cells.missing | (keys == "-")
-        places, distinct = pd.factorize(np.where(missing, None, keys), sort=True)
+        keys[missing] = None
+        places, distinct = pd.factorize(keys, sort=True)
         commonest_first = np.argsort(-cells.counts, kind="stable")
         commonest_first = commonest_first[~missing[commonest_first]]
         chosen = commonest_first[np.unique(places[commonest_first], return_index=True)[1]]
@@ -129,6 +131,8 @@ def kind_of(column: pd.Series, *, na: MissingCodes = ()) -> str:
         return "empty"
     if (values == values[0]).all() and np.isfinite(values[0]):
         return "constant"
+    if kind == "number" and _numbers_the_days(column, values, na):
+        return "date"
     return "identifier" if kind == "number" and _numbers_the_rows(column, values) else kind
 
 
@@ -177,11 +181,26 @@ def _kind_of_labels(column: pd.Series, na: MissingCodes, *, declared: bool = Fal
     return "boolean" if {TRUTH.get(key) for key in labels.keys} == {True, False} else "category"
 
 
+def _words(name: object) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name)).lower().strip()
+
+
+def _numbers_the_days(column: pd.Series, values: np.ndarray, na: MissingCodes) -> bool:
+    """20240131 and a spreadsheet's 45322 are dates only in a column that is called one."""
+    if not _DATE_NAME.fullmatch(_words(column.name)) or np.nanmin(values) < 20_000:
+        return False
+    try:
+        date_column(column, na)
+    except InputError:
+        return False
+    return True
+
+
 def _numbers_the_rows(column: pd.Series, values: np.ndarray) -> bool:
     """Being unique or sorted is not enough, as a measurement can be both. Nor has an array identifiers."""
     if not isinstance(column.name, str) or len(values) < 10 or not (values == np.round(values)).all():
         return False
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", column.name).lower().strip()
+    words = _words(column.name)
     if np.isinf(values).any() or not pd.Index(values).is_unique:
         return False
     steps = np.diff(values)

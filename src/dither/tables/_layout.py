@@ -1,5 +1,6 @@
 """Finds the table in a grid of text: below titles and units, above totals and footnotes."""
 
+import array
 import itertools
 import re
 import statistics
@@ -21,7 +22,8 @@ TEXT = pd.StringDtype("pyarrow")
 _HEAD_ROWS = 200
 _MOST_ROWS_ABOVE_THE_HEADER = 30
 _MOST_FOOTNOTES = 20
-_CELLS_IN_A_BATCH = 100_000
+_CELLS_IN_A_BATCH = 30_000
+_BATCHES_IN_A_CHUNK = 32
 _FIGURE = re.compile(r"[-+−(]?[$€£]?[.,]?\d[-+\d.,:/ eETZ]*[%)€]?")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal|average|mean):?")
 
@@ -67,7 +69,8 @@ def lay_out(
 def column_names(header: list[str], notes: list[str], places: Collection[int] = ()) -> list[str]:
     """Tidy and unique. A column with no name is called after its place."""
     given = [tidy(header[at]) or f"column {at + 1}" for at in places or range(len(header))]
-    taken, names = set(given), {}
+    names: dict[str, None] = {}
+    taken = set(given)
     for name in given:
         if name in names:
             numbered = (f"{name} ({number})" for number in itertools.count(2))
@@ -160,35 +163,46 @@ def _holds_units(body: list[Row]) -> bool:
         return False
     words = _words_over_figures(body)
     bracketed = all(re.fullmatch(r"[(\[].*[)\]]", cell) for cell in body[0][1] if cell)
-    # One word over one column of figures is more likely a slip, and is reported as one.
-    return words >= 2 or (words == 1 and bracketed)
+    # A word in the only column of figures is more likely a slip, and is reported as one.
+    return words > 0 and (bracketed or len(_figure_columns(body[1:])) > 1)
 
 
 def _gather(rows: Iterator[Row], width: int, name: str, unit: str) -> tuple[pd.DataFrame, list[int]]:
-    """The cells in Arrow arrays, a batch at a time, and the numbers of the rows that were too short."""
+    """The cells in Arrow arrays, and the numbers of the rows that were too short."""
     chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    numbers, short, total = [np.empty(0, np.int64)], [], 0
-    while batch := list(itertools.islice(rows, max(_CELLS_IN_A_BATCH // width, 250))):
-        total += len(batch)
-        check_size(name, total - 1, width)
-        flat: list[str] = []
-        for number, cells in batch:
-            if len(cells) < width:
-                short.append(number)
-                cells = cells + [""] * (width - len(cells))
-            elif len(cells) > width:
-                _refuse_extra_cells(cells, width, f"{unit.capitalize()} {number} of {name}")
-                cells = cells[:width]
-            flat += cells
+    flat: list[str] = []
+    numbers, short = array.array("q"), []
+    # Only one batch at a time is held as Python strings, which take several times the memory.
+    batch = width * max(_CELLS_IN_A_BATCH // width, 250)
+
+    def store() -> None:
+        check_size(name, len(numbers) - 1, width)
         texts = pc.utf8_trim_whitespace(pa.array(flat, pa.large_string()))
         texts = pc.if_else(pc.equal(pc.binary_length(texts), 0), None, texts)
+        by_column = texts.take(np.arange(len(flat)).reshape(-1, width).T.ravel())
+        height = len(flat) // width
+        # Merging leaves the allocator no gaps between many small arrays.
+        merge = len(flat) == batch and len(numbers) // height % _BATCHES_IN_A_CHUNK == 0
         for at, chunk in enumerate(chunks):
-            chunk.append(texts.take(np.arange(at, len(flat), width)))
-        numbers.append(np.array([number for number, _ in batch]))
-    columns = {
-        at: TEXT.__from_arrow__(pa.chunked_array(part, pa.large_string())) for at, part in enumerate(chunks)
-    }
-    return pd.DataFrame(columns, index=pd.Index(np.concatenate(numbers), name=unit), copy=False), short
+            chunk.append(by_column.slice(at * height, height))
+            if merge:
+                chunk[-_BATCHES_IN_A_CHUNK:] = [pa.concat_arrays(chunk[-_BATCHES_IN_A_CHUNK:])]
+        flat.clear()
+
+    for number, cells in rows:
+        if len(cells) < width:
+            short.append(number)
+            cells = cells + [""] * (width - len(cells))
+        elif len(cells) > width:
+            _refuse_extra_cells(cells, width, f"{unit.capitalize()} {number} of {name}")
+            cells = cells[:width]
+        numbers.append(number)
+        flat += cells
+        if len(flat) == batch:
+            store()
+    store()
+    columns = {at: TEXT.__from_arrow__(pa.chunked_array(parts)) for at, parts in enumerate(chunks)}
+    return pd.DataFrame(columns, index=pd.Index(np.array(numbers), name=unit), copy=False), short
 
 
 def _refuse_extra_cells(cells: list[str], width: int, row: str) -> None:
@@ -258,7 +272,8 @@ def _is_total(cells: list[str], frame: pd.DataFrame) -> bool:
     if len(words) != 1 or not _TOTAL.fullmatch(fold(words[0][1])):
         return False
     at, label = words[0]
-    # "Average" can be a rating, but then it occurs in other rows too.
-    return bool((frame.iloc[:, at] == label).sum() == 1) and (
-        at == 0 or fold(label) not in ("average", "mean")
-    )
+    others = frame.iloc[:, at]
+    # "Average" can be a rating too, unless it stands among figures or leaves other cells empty.
+    if fold(label) in ("average", "mean") and "" not in cells and not _is_figure(str(others.iloc[0])):
+        return False
+    return bool((others == label).sum() == 1)

@@ -38,10 +38,12 @@ def as_text(value: Any) -> str:
 
 
 def label_key(value: Any) -> str:
-    """The form under which labels are compared: " Yes" is "yes", and 1, 1.0 and "1.0" are all "1"."""
+    """The form under which labels are compared: " Yes." is "yes", and 1, 1.0 and "1.0" are all "1"."""
     folded = fold(as_text(value))
     whole = _WHOLE_WITH_POINT.fullmatch(folded)
-    return whole[1] if whole else folded
+    if whole:
+        return whole[1]
+    return folded[:-1] if folded.endswith(".") and folded[-2:-1].isalpha() else folded
 
 
 def quoted(value: Any) -> str:

@@ -55,12 +55,14 @@ class Readings(NamedTuple):
 
 def typed_numbers(column: pd.Series) -> np.ndarray | None:
     """The column's numbers if no cell needs interpreting, which is the usual case and the quick one."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.categories.dtype.kind in "iufm":
+        column = column.astype(object)
     kind = column.dtype.kind
     if kind == "c":
         raise InputError(f"Complex data not supported: column {column.name!r} has dtype {column.dtype}.")
-    if kind == "m":
-        column = column.astype("timedelta64[us]").dt.total_seconds()
-    if kind in "biufm" or _holds_number_objects(column):
+    if kind == "m" or pd.api.types.infer_dtype(column, skipna=True) == "timedelta":
+        return column.astype("timedelta64[us]").dt.total_seconds().to_numpy()
+    if kind in "biuf" or _holds_number_objects(column):
         return column.to_numpy(dtype=np.float64, na_value=np.nan)
     if isinstance(column.dtype, pd.CategoricalDtype) or not is_text(column):
         return None

@@ -141,17 +141,22 @@ def _read_workbook(file: BinaryIO, name: str, expected: Collection[str]) -> Tabl
         return len(names & wanted), sheet.height * sheet.width
 
     sheet = max(sheets, key=promise)
-    cells = ([_cell_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False))
+    grid = sheet.to_python(skip_empty_area=False)
+    # Typed numbers are spelled with the decimal mark of those kept as text, so that one rule reads both.
+    written = {cell.strip() for row in grid[:_ROWS_OF_EVIDENCE] for cell in row if isinstance(cell, str)}
+    mark = "," if Readings.of(pa.array(written, pa.string())).marks() == {","} else "."
+    cells = ([_cell_text(cell, mark) for cell in row] for row in grid)
     frame, notes = lay_out(enumerate(cells, 1), name, "row", expected)
-    # Cells typed as numbers arrive with a point, whatever mark the text cells use.
-    if _record_conventions(frame) == {"."}:
-        frame.attrs[DECIMAL_MARK] = "."
+    if _record_conventions(frame) == {mark} or mark == ",":
+        frame.attrs[DECIMAL_MARK] = mark
     others = [other.name for other in sheets if other is not sheet]
     passed_over = f", not {listed(others)}" if others else ""
     return Table(frame, [f"Read the sheet {quoted(sheet.name)}{passed_over}.", *notes])
 
 
-def _cell_text(cell: Any) -> str:
+def _cell_text(cell: Any, decimal_mark: str) -> str:
+    if isinstance(cell, float):
+        return as_text(cell).replace(".", decimal_mark)
     if isinstance(cell, datetime.timedelta):
         minutes, seconds = divmod(round(cell.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

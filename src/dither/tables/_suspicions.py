@@ -25,12 +25,10 @@ def missing_codes(frame: pd.DataFrame, *, na: MissingCodes = ()) -> list[str]:
     found: dict[str, dict[str, int]] = {}
     for name, column in frame.items():
         try:
-            values = (
-                read_numbers(column, na=na) if kind_of(column.iloc[:_MOST_ROWS], na=na) in _NUMERIC else None
-            )
+            values = read_numbers(column, na=na) if kind_of(column, na=na) == "number" else np.empty(0)
         except InputError:
             continue  # Encoding reports it.
-        for code, rows in _codes(values[~np.isnan(values)]) if values is not None else ():
+        for code, rows in _codes(values[~np.isnan(values)]):
             found.setdefault(code, {})[str(name)] = rows
     return [
         f"{code} looks like a code for a missing value: it stands apart from the other values in "
@@ -40,13 +38,10 @@ def missing_codes(frame: pd.DataFrame, *, na: MissingCodes = ()) -> list[str]:
     ]
 
 
-_NUMERIC = ("number", "constant", "empty")
-
-
 def _codes(values: np.ndarray) -> Iterator[tuple[str, int]]:
     if not len(values):
         return
-    for extreme in {values.min(), values.max()}:
+    for extreme in (values.min(), values.max()):
         code = as_text(extreme)
         nines = bool(_NINES.fullmatch(code))
         if not (nines or code == "-1" or _OTHER_CODES.fullmatch(code)):
@@ -176,8 +171,8 @@ def _formula(numbers: dict[str, np.ndarray], target: np.ndarray) -> list[str]:
 
 
 def _exact_terms(numbers: dict[str, np.ndarray], target: np.ndarray) -> list[str]:
-    known = ~np.isnan(target)
-    names, complete = [], known
+    names: list[str] = []
+    complete = ~np.isnan(target)
     for name in sorted(numbers, key=lambda name: np.isnan(numbers[name]).sum()):
         both = complete & ~np.isnan(numbers[name])
         if both.sum() >= max(_FEWEST_ROWS, len(target) / 2):
