@@ -1,15 +1,21 @@
 """The `dither` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
 
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import dither
 from dither.cli._demo import demo
+from dither.cli._evaluate import evaluate
+from dither.cli._fit import fit
+from dither.cli._inspect import inspect
+from dither.cli._predict import predict
+from dither.cli._terminal import note
 from dither.errors import DitherError
 
 _app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_app.command()(demo)
+for _command in (demo, fit, predict, evaluate, inspect):
+    _app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -32,5 +38,12 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         _app(args=arguments, prog_name="dither")
     except (DitherError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise SystemExit(1) from None
+        _fail(str(error))
+    except MemoryError:
+        _fail("There is not enough memory. Use fewer rows at a time, or fewer columns.")
+
+
+def _fail(message: str) -> NoReturn:
+    for line in f"Error: {message}".split("\n"):
+        note(line)
+    raise SystemExit(1) from None

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dither.cli._files import replacing
+from dither.cli._fit import carry_out
 from dither.errors import InputError
 
 if TYPE_CHECKING:
@@ -13,11 +15,11 @@ if TYPE_CHECKING:
 
 
 def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the picture.")] = Path(
-        "dither-demo"
-    ),
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for the picture and the report.")
+    ] = Path("dither-demo"),
 ) -> None:
-    """Train on handwritten digits, then see what each method makes of other images."""
+    """See how each method treats digits and other images, then a report on a table."""
     _prepare(out)
     typer.echo("Training one network three ways. The first run also compiles the kernels.", err=True)
     from dither.demo._experiment import run
@@ -26,8 +28,18 @@ def demo(
     results = run()
     _show(results)
     picture = out / "demo.png"
-    demo_figure(results).savefig(picture)
+    with replacing(picture) as file:
+        demo_figure(results).savefig(file, format="png")
     typer.echo(f"\nSaved {picture}")
+    _report_on_a_table(out / "report.html")
+
+
+def _report_on_a_table(report: Path) -> None:
+    from dither.demo._table import SOURCE, TARGET, diabetes
+    from dither.tables._study import prepare
+
+    typer.echo(f"\nNow what dither fit does, for {TARGET} in {SOURCE}.", err=True)
+    carry_out(prepare(diabetes(), TARGET), {"random_state": 0}, source=SOURCE, out=None, report=report)
 
 
 def _prepare(folder: Path) -> None:

@@ -1,1 +1,1 @@
-"""The experiment behind `dither demo`. Private, and built on the public interface alone."""
+"""The experiment and the table behind `dither demo`. Private."""

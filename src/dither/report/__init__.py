@@ -1,1 +1,1 @@
-"""Plots. Private."""
+"""Plots, the verdict in words, and the HTML report. Private."""

@@ -1,0 +1,59 @@
+"""`dither evaluate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dither.cli._arguments import ModelArgument, TableArgument, open_model
+from dither.cli._terminal import note, say, show_scores, show_verdict, warnings_shown
+from dither.errors import InputError
+
+
+def evaluate(
+    model: ModelArgument,
+    table: TableArgument,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+) -> None:
+    """Score a model on a table that has the target column."""
+    estimator = open_model(model, table)
+    target = _target_name(estimator, model)
+    from dither.report._verdict import judge, score_table
+    from dither.tables import _evaluation
+    from dither.tables._names import counted, find_column, quoted
+    from dither.tables._prediction_table import input_names, model_inputs
+    from dither.tables._reading import read_table
+
+    read = read_table(table, expected=[*input_names(estimator), target])
+    try:
+        column = find_column(read.frame.columns, target)
+    except InputError as error:
+        raise InputError(f"Scoring needs the model's target. {error}") from error
+    inputs, notes = model_inputs(estimator, read.frame.drop(columns=column), spare=())
+    for text in [*read.notes, *notes]:
+        note(text)
+    with warnings_shown():
+        evaluation = _evaluation.evaluate(estimator, inputs, read.frame[column])
+    for text in evaluation.notes:
+        note(text)
+    if as_json:
+        typer.echo(json.dumps({"target": target, **evaluation.as_json()}, indent=2, allow_nan=False))
+        return
+    say(f"Scores for {quoted(target)} on {counted(evaluation.rows, 'row')}:")
+    show_scores(score_table(evaluation))
+    show_verdict(judge(evaluation))
+
+
+def _target_name(estimator: Any, path: Path) -> str:
+    names = estimator.target_names_
+    if not names:
+        raise InputError(
+            f"The target of {path} has no name, so it cannot be found in a table. Fit on a pandas Series "
+            "that has one, or score the model in Python with dither.metrics."
+        )
+    if len(names) > 1:
+        raise InputError(
+            f"{path} has {len(names)} targets, and evaluate scores one. Use dither.metrics in Python."
+        )
+    return str(names[0])

@@ -1,0 +1,165 @@
+"""`dither fit`."""
+
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from dither.cli._arguments import TableArgument, named_columns
+from dither.cli._files import check_output, replacing
+from dither.cli._terminal import note, say, show_readings, show_scores, show_verdict, warn, warnings_shown
+from dither.errors import InputError
+
+if TYPE_CHECKING:
+    from dither.tables._evaluation import Evaluation
+    from dither.tables._study import Study
+
+
+class Task(StrEnum):
+    regression = "regression"
+    classification = "classification"
+
+
+class Method(StrEnum):
+    sghmc = "sghmc"
+    sgld = "sgld"
+    bbb = "bbb"
+    map = "map"
+
+
+class Likelihood(StrEnum):
+    auto = "auto"
+    heteroscedastic = "heteroscedastic"
+    gaussian = "gaussian"
+    student_t = "student_t"
+    negative_binomial = "negative_binomial"
+
+
+def fit(
+    table: TableArgument,
+    target: Annotated[str, typer.Option(metavar="COLUMN", help="The column to predict.")],
+    out: Annotated[Path, typer.Option(metavar="MODEL", help="The file to save the model in.")],
+    drop: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Columns to leave out. May be repeated.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Hold out the latest rows by this column.")
+    ] = None,
+    na: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
+    ] = None,
+    task: Annotated[
+        Task | None,
+        typer.Option(
+            "--task", metavar="TASK", help="regression or classification. By default the target decides."
+        ),
+    ] = None,
+    method: Annotated[
+        Method, typer.Option(metavar="M", help="sghmc, sgld, bbb, or map for a deep ensemble.")
+    ] = Method.sghmc,
+    likelihood: Annotated[
+        Likelihood,
+        typer.Option(
+            metavar="L",
+            help="For regression: auto, heteroscedastic, gaussian, student_t for outliers, or "
+            "negative_binomial for counts.",
+        ),
+    ] = Likelihood.auto,
+    effort: Annotated[float, typer.Option(metavar="X", help="Multiplies the length of training.")] = 1.0,
+    seed: Annotated[int, typer.Option(metavar="N", help="Decides all that is random.")] = 0,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a report, as one HTML page.")
+    ] = None,
+) -> None:
+    """Train a model on a table, score it on held-out rows, and save it."""
+    if not 0 < effort < math.inf:
+        raise InputError(f"--effort must be a number above 0, such as 0.5 or 2, got {effort:g}.")
+    if seed < 0:
+        raise InputError(f"--seed must be a whole number from 0 up, got {seed}.")
+    check_output("--out", out, {"the table": table})
+    if report is not None:
+        check_output("--report", report, {"the table": table, "the model": out})
+    from dither.tables._reading import read_table
+    from dither.tables._study import prepare
+
+    read = read_table(table, expected=[target])
+    study = prepare(
+        read,
+        target,
+        drop=named_columns(read.frame.columns, drop),
+        time=time,
+        na=na or (),
+        task=task and task.value,
+        likelihood=likelihood.value,
+        seed=seed,
+    )
+    source = "standard input" if table == "-" else Path(table).name
+    note(f"Read {len(read.frame):,} rows and {read.frame.shape[1]:,} columns from {source}.", bold=True)
+    _introduce(study)
+    settings = {
+        "method": method.value,
+        "likelihood": likelihood.value,
+        "effort": effort,
+        "random_state": seed,
+    }
+    carry_out(study, settings, source=source, out=out, report=report)
+
+
+def carry_out(
+    study: "Study", settings: dict[str, Any], *, source: str, out: Path | None, report: Path | None
+) -> None:
+    from dither.tables._fitting import fitted
+
+    settings = settings | {"progress": True}
+    evaluation = _try_out(study, settings)
+    note()
+    note(f"Fitting the final model on all {len(study.y):,} rows.", bold=True)
+    with warnings_shown() as doubts:
+        model = fitted(study, settings)
+    # Drawn before anything is saved, so that a failure cannot leave a new model beside an old report.
+    html = ""
+    if report is not None:
+        from dither.report._page import page
+
+        html = page(study, model, evaluation, source=source, warnings=[*study.warnings, *doubts])
+    if out is not None:
+        model.set_params(progress=False).save(out)
+        note(f"Saved the model as {out}")
+    if report is not None:
+        with replacing(report) as file:
+            file.write(html.encode())
+        note(f"Saved the report as {report}")
+
+
+def _introduce(study: "Study") -> None:
+    from dither.tables._names import quoted
+
+    for text in study.notes:
+        note(text)
+    show_readings(study.readings)
+    classes = "" if study.classes is None else f" into {len(study.classes):,} classes"
+    note(f"Predicting {quoted(study.target)} by {study.task}{classes}, {study.why}.")
+    for text in study.warnings:
+        warn(text)
+
+
+def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
+    from dither.report._verdict import judge, score_table, unchecked
+    from dither.tables._fitting import trial
+
+    if study.held_out is None:
+        show_verdict(unchecked(study.split))
+        return None
+    note()
+    note(f"Fitting a trial model on {(~study.held_out).sum():,} rows.", bold=True)
+    evaluation = trial(study, settings)
+    for text in evaluation.notes:
+        note(text)
+    say()
+    say(f"Scores on {evaluation.rows:,} held-out rows, {study.split}:")
+    show_scores(score_table(evaluation))
+    show_verdict(judge(evaluation, warned=bool(study.warnings)))
+    return evaluation

@@ -1,0 +1,56 @@
+"""`dither predict`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dither.cli._arguments import ModelArgument, TableArgument, named_columns, open_model
+from dither.cli._files import check_output, replacing
+from dither.cli._terminal import note, warnings_shown
+from dither.errors import InputError
+
+
+def predict(
+    model: ModelArgument,
+    table: TableArgument,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write here, and not to standard output.")
+    ] = None,
+    interval: Annotated[
+        float, typer.Option(metavar="P", help="The probability between lower and upper, for regression.")
+    ] = 0.9,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Columns of the table to copy to the output. May be repeated."),
+    ] = None,
+) -> None:
+    """Write a prediction and its uncertainty for each row of a table, as CSV."""
+    if not 0 < interval < 1:
+        raise InputError(f"--interval must be between 0 and 1, such as 0.9 for 90%, got {interval:g}.")
+    out = None if out == Path("-") else out
+    if out is not None:
+        check_output("--out", out, {"the table": table, "the model": model}, stream=True)
+        if out.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+            raise InputError(f"Predictions are written as CSV. Give --out {out.with_suffix('.csv')}.")
+    estimator = open_model(model, table)
+    from dither.tables._names import counted
+    from dither.tables._prediction_table import PredictionTable, input_names
+    from dither.tables._reading import read_table
+
+    read = read_table(table, expected=input_names(estimator))
+    kept = named_columns(read.frame.columns, keep)
+    for text in read.notes:
+        note(text)
+    predictions = PredictionTable(estimator, read.frame, level=interval, keep=kept)
+    with warnings_shown(), replacing(out) if out else contextlib.nullcontext(sys.stdout.buffer) as file:
+        file.writelines(predictions)
+        file.flush()
+    for text in predictions.notes:
+        note(text)
+    note(
+        f"Predicted {counted(len(read.frame), 'row')}, {predictions.unfamiliar:,} of them unfamiliar."
+        + (f" Saved as {out}" if out else "")
+    )

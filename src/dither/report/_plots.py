@@ -1,0 +1,129 @@
+"""Plots of predictions. Each draws arrays on the Matplotlib axes it is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import dates
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from scipy import stats
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
+_MAIN, _MISS, _GUIDE = COLOURS[0], COLOURS[1], "#777777"
+_ROUND_STEPS = [1, 2, 5, 10]
+
+
+def coverage_curve(axes: Axes, levels: np.ndarray, covered: np.ndarray, rows: int) -> None:
+    """The share of targets inside the central interval of each level, and the range due to chance."""
+    low, high = stats.binom.interval(0.99, rows, levels)
+    axes.fill_between(
+        levels, low / rows, high / rows, color=_GUIDE, alpha=0.18, lw=0, label="range of chance"
+    )
+    axes.plot(levels, covered, color=_MAIN, lw=2, label="this model")
+    _diagonal(axes, "stated probability of the interval", "actual values inside")
+
+
+def reliability(axes: Axes, probability: np.ndarray, happened: np.ndarray) -> None:
+    """How often an event happened, in groups of rows given about the same probability of it."""
+    groups = int(np.clip(len(probability) // 25, 3, 10))
+    # Half by rank and half by value, so that neither the crowded end nor the sparse middle gets one point.
+    place = (stats.rankdata(probability) / len(probability) + probability) / 2
+    which = np.minimum(place * groups, groups - 1).astype(int)
+    members = [which == group for group in np.unique(which)]
+    stated = np.array([probability[rows].mean() for rows in members])
+    hits, counts = np.array([(happened[rows].sum(), rows.sum()) for rows in members]).T
+    low, high = stats.beta.ppf([[0.025], [0.975]], hits + 0.5, counts - hits + 0.5)
+    seen = hits / counts
+    axes.vlines(stated, np.minimum(low, seen), np.maximum(high, seen), color=_MAIN, alpha=0.45, lw=2)
+    axes.plot(stated, seen, "o", color=_MAIN, label="a group of rows", clip_on=False)
+    _diagonal(axes, "stated probability", "how often it was so")
+
+
+def predicted_against_actual(
+    axes: Axes, actual: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> None:
+    inside = (lower <= actual) & (actual <= upper)
+    for rows, colour, label in ((inside, _MAIN, "interval holds it"), (~inside, _MISS, "interval misses")):
+        axes.vlines(actual[rows], lower[rows], upper[rows], color=colour, alpha=0.3, lw=1)
+        axes.plot(actual[rows], mean[rows], "o", color=colour, ms=3, mew=0, label=label)
+    # A few very wide intervals must not squeeze the rest into a line.
+    low, high = min(actual.min(), mean.min()), max(actual.max(), mean.max())
+    room = 0.15 * (high - low) or 1.0
+    axes.axline((low, low), slope=1, color=_GUIDE, lw=1, ls="--")
+    axes.set(xlabel="actual", ylabel="predicted")
+    axes.set_ylim(max(min(lower.min(), low), low - room), min(max(upper.max(), high), high + room))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=_ROUND_STEPS))
+    axes.legend(loc="upper left", frameon=False, handletextpad=0.1)
+
+
+def confusion(axes: Axes, counts: np.ndarray, names: Sequence[str]) -> None:
+    """`counts` has a row for each actual class and a column for each predicted one."""
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1.15, edgecolor="white", lw=1)
+    for (row, column), count in np.ndenumerate(counts):
+        if count or len(names) < 5:
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            size = "medium" if len(names) < 6 else "x-small"
+            axes.text(
+                column + 0.5, row + 0.5, f"{count:,}", ha="center", va="center", color=colour, size=size
+            )
+    centres, short = np.arange(len(names)) + 0.5, _shortened(names, 16)
+    slanted: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(centres, short, parse_math=False, **(slanted if len("".join(short)) > 24 else {}))
+    axes.set_yticks(centres, short, parse_math=False)
+    axes.set(xlabel="predicted", ylabel="actual", ylim=(len(names), 0))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def effect_curves(
+    axes: Axes, grid: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> None:
+    """Curves with bands over numbers or dates. The last three have a column for each curve."""
+    for curve, colour in zip(range(mean.shape[1]), COLOURS, strict=False):
+        axes.fill_between(grid, lower[:, curve], upper[:, curve], color=colour, alpha=0.2, lw=0)
+        axes.plot(grid, mean[:, curve], color=colour, lw=2, marker="o" if len(grid) < 13 else "", ms=4)
+    if grid.dtype.kind == "M":
+        locator = dates.AutoDateLocator(minticks=2, maxticks=5)
+        axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=_ROUND_STEPS, integer=bool((grid % 1 == 0).all())))
+
+
+def effect_points(
+    axes: Axes, names: Sequence[str], mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
+) -> None:
+    """The same as `effect_curves`, for categories."""
+    curves, places = mean.shape[1], np.arange(len(names))
+    for curve, colour in zip(range(curves), COLOURS, strict=False):
+        shifted = places + 0.6 * ((curve + 0.5) / curves - 0.5)
+        axes.vlines(
+            shifted, lower[:, curve], upper[:, curve], color=colour, alpha=0.3, lw=6 if curves < 4 else 3
+        )
+        axes.plot(shifted, mean[:, curve], "o", color=colour, ms=5)
+    short = _shortened(names, 14)
+    slanted: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
+    crowded = max(map(len, short)) * len(short) > 30
+    axes.set_xticks(places, short, parse_math=False, **(slanted if crowded else {}))
+    axes.set_xlim(-0.6, len(names) - 0.4)
+
+
+def traces(axes: Axes, chains: Sequence[np.ndarray]) -> None:
+    for index, values in enumerate(chains):
+        colour = COLOURS[index % len(COLOURS)]
+        axes.plot(np.arange(1, len(values) + 1), values, color=colour, lw=1, alpha=0.8)
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=_ROUND_STEPS, integer=True))
+
+
+def _diagonal(axes: Axes, xlabel: str, ylabel: str) -> None:
+    axes.plot([0, 1], [0, 1], color=_GUIDE, lw=1, ls="--", label="perfect", zorder=1)
+    axes.set(xlim=(0, 1), ylim=(0, 1), xlabel=xlabel, ylabel=ylabel)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.legend(loc="upper left", frameon=False)
+
+
+def _shortened(names: Sequence[str], length: int) -> list[str]:
+    return [name if len(name) <= length else name[: length - 1] + "…" for name in names]

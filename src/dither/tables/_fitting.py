@@ -1,0 +1,47 @@
+"""The two fits of a study: a trial that is scored on held-out rows, and the model that is kept."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dither.errors import DitherWarning
+from dither.tables import _baselines
+from dither.tables._classifier import BayesianClassifier
+from dither.tables._evaluation import CONSTANT, LINEAR, Evaluation, evaluate
+from dither.tables._regressor import BayesianRegressor
+from dither.tables._study import Study
+
+
+def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
+    """`settings` are the estimator's. Even the scaling and the categories come from the other rows alone."""
+    assert study.held_out is not None
+    with warnings.catch_warnings():
+        # They would be about a model that is thrown away.
+        warnings.simplefilter("ignore", DitherWarning)
+        model = fitted(study, settings, ~study.held_out)
+        return evaluate(model, study.inputs[study.held_out], _target(study, study.held_out))
+
+
+def fitted(study: Study, settings: dict[str, Any], rows: np.ndarray | slice = slice(None)) -> Any:
+    """An estimator with its baselines, which are saved with it."""
+    model: Any = BayesianRegressor() if study.classes is None else BayesianClassifier()
+    known = {name: value for name, value in settings.items() if name in model.get_params()}
+    inputs, y, classes = study.inputs.iloc[rows], study.y[rows], 0
+    model.set_params(na=study.na, **known).fit(inputs, _target(study, rows))
+    if study.classes is not None:
+        # The earliest rows need not have every class.
+        y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
+    some = _baselines.rows_for_linear(y, classes, model._encoder.width)
+    x = model._encoder.transform(inputs.iloc[some]).values
+    model._about["baselines"] = {
+        LINEAR: _baselines.linear(x, y[some], classes),
+        CONSTANT: _baselines.constant(y, classes),
+    }
+    return model
+
+
+def _target(study: Study, rows: np.ndarray | slice) -> pd.Series:
+    y = study.y[rows]
+    return pd.Series(y if study.classes is None else study.classes[y], name=study.target)

@@ -1,0 +1,162 @@
+"""All that is settled about a table before training. It loads no torch, so mistakes are caught at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from dither.errors import InputError
+from dither.tables import _holdout
+from dither.tables._cells import cell_at
+from dither.tables._columns import kind_of, read_dates, read_numbers
+from dither.tables._encoding import Encoder
+from dither.tables._names import counted, find_column, listed, quoted
+from dither.tables._reading import Table
+from dither.tables._suspicions import leaks, missing_codes
+from dither.tables._task import Target, check_learnable, choose_task, read_target
+
+_RARE = 5
+
+
+@dataclass(frozen=True)
+class Study:
+    """`inputs` and `y` have only the rows with a target."""
+
+    target: str
+    task: str
+    why: str
+    inputs: pd.DataFrame
+    y: np.ndarray  # Numbers, or places among the classes.
+    classes: np.ndarray | None
+    na: tuple[str, ...]
+    readings: dict[str, str]  # How each column of the table was read, by name.
+    held_out: np.ndarray | None  # A mask, or None if the table is too small to spare rows.
+    split: str  # Which rows those are, in words.
+    notes: list[str]
+    warnings: list[str]
+
+
+def prepare(
+    table: Table,
+    target: str,
+    *,
+    drop: Sequence[str] = (),
+    time: str | None = None,
+    na: Sequence[str] = (),
+    task: str | None = None,
+    likelihood: str = "auto",
+    seed: int = 0,
+) -> Study:
+    frame, notes = table.frame, list(table.notes)
+    target = find_column(frame.columns, target)
+    time = None if time is None else find_column(frame.columns, time)
+    if target in drop:
+        raise InputError(f"{quoted(target)} is the target, so it cannot be dropped. Take it out of --drop.")
+    if time == target:
+        raise InputError(f"{quoted(target)} is the target, so it cannot also be --time. Name another column.")
+    if not set(frame.columns) - {target, *drop}:
+        raise InputError(f"There is no column besides the target {quoted(target)} to predict it from.")
+
+    task, why = _task(frame[target], task, likelihood, na)
+    found = read_target(frame[target], task, na)
+    check_learnable(found, target)
+    if likelihood == "negative_binomial":
+        _check_counts(frame[target], found)
+    if skipped := int((~found.present).sum()):
+        notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(target)}.")
+        frame = frame[found.present]
+    y, inputs = found.values[found.present], frame.drop(columns=[target, *drop])
+
+    columns = Encoder.fit(inputs, na=na).columns
+    if not any(column.used for column in columns):
+        reasons = "; ".join(f"{quoted(column.name)} was {column.reading}" for column in columns[:5])
+        raise InputError(f"No column is left to predict {quoted(target)} from: {reasons}.")
+    readings = dict.fromkeys(frame.columns, "dropped: as asked") | {target: "the target"}
+    readings |= {column.name: column.reading for column in columns}
+    used = [column.name for column in columns if column.used]
+    warnings = [
+        *leaks(inputs[used], y if found.classes is None else found.classes[y],
+               classification=found.classes is not None, na=na),
+        *missing_codes(frame[[*used, target]], na=na),
+        *_rare_classes(y, found.classes),
+    ]  # fmt: skip
+    held_out, split = _hold_out(y, found.classes, None if time is None else frame[time], na, seed)
+    return Study(
+        target=target,
+        task=task,
+        why=why,
+        inputs=inputs,
+        y=y,
+        classes=found.classes,
+        na=tuple(na),
+        readings=readings,
+        held_out=held_out,
+        split=split,
+        notes=notes,
+        warnings=warnings,
+    )
+
+
+def _task(column: pd.Series, task: str | None, likelihood: str, na: Sequence[str]) -> tuple[str, str]:
+    if likelihood == "auto":
+        return choose_task(column, na) if task is None else (task, "as --task says")
+    if task == "classification":
+        raise InputError(f"--likelihood {likelihood} is for regression. Leave it out with --task {task}.")
+    return "regression", f"because --likelihood is {likelihood}"
+
+
+def _check_counts(column: pd.Series, target: Target) -> None:
+    wrong = target.present & ((target.values < 0) | (target.values % 1 != 0))
+    if wrong.any():
+        raise InputError(
+            f"{cell_at(column, int(wrong.argmax()))}, but counts are whole numbers from 0 up. Correct the "
+            "cell, or use another --likelihood."
+        )
+
+
+def _rare_classes(y: np.ndarray, classes: np.ndarray | None) -> list[str]:
+    if classes is None or not len(rare := classes[np.bincount(y) < _RARE]):
+        return []
+    subject = f"The class {listed(rare)} has" if len(rare) == 1 else f"The classes {listed(rare)} each have"
+    return [
+        f"{subject} fewer than {_RARE} rows: too few to learn from or to score. Check the spelling, merge "
+        "rare classes, or add rows."
+    ]
+
+
+def _hold_out(
+    y: np.ndarray, classes: np.ndarray | None, times: pd.Series | None, na: Sequence[str], seed: int
+) -> tuple[np.ndarray | None, str]:
+    order = None if times is None else _order(times, na)
+    if len(y) < _holdout.FEWEST_ROWS:
+        return None, f"{len(y)} rows are too few to hold some out ({_holdout.FEWEST_ROWS} are needed)"
+    if times is not None and order is not None:
+        held = _holdout.latest(order, str(times.name))
+        start = times.iloc[int(np.where(held, order, np.inf).argmin())]
+        split = f"the latest by {quoted(times.name)}, from {quoted(start)} on"
+        if undated := int(np.isnan(order).sum()):
+            split += f"; {counted(undated, 'row')} with no time stayed in training"
+    elif classes is None:
+        held, split = _holdout.at_random(len(y), seed), "chosen at random"
+    else:
+        held, split = _holdout.by_class(y, seed), "chosen at random within each class"
+    if not held.any():
+        return None, "every class has a single row, so none can be held out"
+    if len(np.unique(y[~held])) < 2:
+        return None, "the target would never vary in the rows left after holding some out"
+    return held, split
+
+
+def _order(times: pd.Series, na: Sequence[str]) -> np.ndarray:
+    kind = kind_of(times.rename(0), na=na)
+    if kind == "number":
+        return read_numbers(times, na=na)
+    if kind == "date":
+        return (read_dates(times, na=na) - np.datetime64(0, "us")) / np.timedelta64(1, "us")
+    if kind in ("constant", "empty"):
+        return np.zeros(len(times))
+    raise InputError(
+        f"--time needs dates or numbers, but {quoted(times.name)} holds values such as "
+        f"{quoted(times.dropna().iloc[0])}. Name a column that puts the rows in order."
+    )
