@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from dither.errors import InputError
 from dither.tables._columns import kind_of, label_key, read_dates, read_labels, read_numbers, read_times
+from dither.tables._numbers import DECIMAL_MARK
 
 NAN = np.nan
 
@@ -43,9 +44,17 @@ def test_any_amount_in_any_convention(cents, marks):
     assert read_numbers(column(texts)).tolist() == [amount / 100 for amount in cents]
 
 
-def test_many_groups_of_three_beside_plain_hundreds_are_thousands():
-    numbers = list(range(900, 4000, 100))
-    assert read_numbers(column([f"{number:,}" for number in numbers])).tolist() == numbers
+@pytest.mark.parametrize("mark", ",.")
+def test_many_groups_of_three_beside_plain_hundreds_are_thousands(mark):
+    numbers = list(range(700, 4000, 100))
+    grouped = column([f"{number:,}".replace(",", mark) for number in numbers])
+    grouped.attrs[DECIMAL_MARK] = mark
+    assert read_numbers(grouped).tolist() == numbers
+
+
+def test_a_whole_code_among_three_decimals_does_not_make_them_thousands():
+    numbers = [-200, *(1 + step / 8 for step in range(1, 40, 2))]
+    assert read_numbers(column([str(number) for number in numbers])).tolist() == numbers
 
 
 def test_declared_codes_match_by_value_or_by_word():

@@ -84,6 +84,7 @@ SAVED = {
     "delimiter after each row": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
     "total": f"{CLEAN}Total,,1232.25,\n",
     "total and footnote": f"{CLEAN}Total,,1232.25,\n\nSource: the ledger\n",
+    "end-of-file mark": f"{CLEAN}\x1a",
     "code fence": f"```csv\n{CLEAN}```\n",
     "gzip": gzip.compress(CLEAN.encode()),
     **{
@@ -152,6 +153,10 @@ def test_many_batches_keep_their_order(read, monkeypatch):
         ("a,b\nx;y,1\nz;w,2\n", ["a", "b"], [["x;y", "1"], ["z;w", "2"]]),
         ('a,b\n5" nail,1\n', ["a", "b"], [['5" nail', "1"]]),
         ("a,b\nx,y\n\nz,w\n", ["a", "b"], [["x", "y"], ["z", "w"]]),
+        (",a\nr,x\n\ns,u\nt,u\n", ["column 1", "a"], [["r", "x"], ["s", "u"], ["t", "u"]]),
+        ("a,,,b\n1,2,3,4\n", ["a", "column 2", "column 3", "b"], [["1", "2", "3", "4"]]),
+        ("c,y\nred,1\n\nred,\n", ["c", "y"], [["red", "1"], ["red", ""]]),
+        ("a,b\nnan,inf\n1,2\n", ["a", "b"], [["nan", "inf"], ["1", "2"]]),
         ("# rooms,b\n1,2\n", ["# rooms", "b"], [["1", "2"]]),
         ("r,x\nGood,1\nPoor,2\nAverage,2\n", ["r", "x"], [["Good", "1"], ["Poor", "2"], ["Average", "2"]]),
         ('"net\nweight", b \n1,2\n', ["net weight", "b"], [["1", "2"]]),
@@ -177,6 +182,7 @@ def test_short_rows_are_padded_and_reported(read):
     ("content", "message"),
     [
         ("", "is empty"),
+        ("\ufeff\u200b\n", "is empty"),
         (" \n,,\n", "is empty"),
         ("a,b\n", r"no rows below its header \('a', 'b'\)"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "no header: line 1 holds values such as '5.1'"),

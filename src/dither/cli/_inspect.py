@@ -4,16 +4,15 @@ from typing import Annotated
 
 import typer
 
+from dither.cli._arguments import TableArgument
+from dither.cli._terminal import say
 from dither.errors import InputError
 
 _WIDEST_NAME = 32
 
 
 def inspect(
-    table: Annotated[
-        str,
-        typer.Argument(metavar="TABLE", help="A CSV, TSV, xlsx or Parquet file, or - for standard input."),
-    ],
+    table: TableArgument,
     na: Annotated[
         list[str] | None,
         typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
@@ -27,9 +26,8 @@ def inspect(
 
     read, codes = read_table(table), na or []
     frame = read.frame
-    typer.echo(
-        "\n".join([f"{counted(len(frame), 'row')}, {counted(frame.shape[1], 'column')}.", *read.notes, ""])
-    )
+    for line in (f"{counted(len(frame), 'row')}, {counted(frame.shape[1], 'column')}.", *read.notes, ""):
+        say(line)
     width = min(max(map(len, frame.columns)), _WIDEST_NAME)
     problems = []
     for name, column in frame.items():
@@ -39,8 +37,9 @@ def inspect(
             # The other columns are still worth seeing, and may have problems of their own.
             reading = "cannot be read: see below"
             problems.append(str(error))
-        typer.echo(f"  {name:{width}}  {reading}")
+        say(f"{name:{width}}  {reading}", indent="  ")
     for warning in missing_codes(frame, na=codes):
-        typer.echo(f"\nWarning: {warning}")
+        say()
+        say(f"Warning: {warning}", fg="yellow")
     if problems:
         raise InputError("\n".join(problems))

@@ -24,7 +24,7 @@ _MOST_ROWS_ABOVE_THE_HEADER = 30
 _MOST_FOOTNOTES = 20
 _CELLS_IN_A_BATCH = 30_000
 _BATCHES_IN_A_CHUNK = 32
-_FIGURE = re.compile(r"[-+−(]?[$€£]?[.,]?\d[-+\d.,:/ eETZ]*[%)€]?")
+_FIGURE = re.compile(r"[-+−(]?[$€£]?[.,]?\d[-+\d.,:/ eETZ]*[%)€]?|-?[iI]nf")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal|average|mean):?")
 
 
@@ -34,7 +34,7 @@ def lay_out(
     """A frame of text indexed by `unit` ("line" or "row"), and notes on what was left out."""
     passed, head = [], []
     for number, cells in rows:
-        if "".join(cells).strip():
+        if tidy("".join(cells)):
             head.append((number, [cell.strip() for cell in cells]))
         if head:
             passed.append((number, cells))
@@ -123,10 +123,14 @@ def _header_place(head: list[Row], expected: Collection[str]) -> int:
         return cells[0].startswith("# ") and len(cells) != len(head[-1][1])
 
     place = next((at for at, (_, cells) in enumerate(head) if is_wide(cells) and not is_comment(cells)), 0)
+    if place and _is_sparse_header(head[place - 1], head[place]):
+        return place - 1
+    if _filled(head[place][1]) >= usual > 1 and wanted & set(map(name_key, head[place][1])):
+        return place
     # Export details and group names can be wide too. The header then follows them, and names more.
     for at in range(place + 1, min(len(head), _MOST_ROWS_ABOVE_THE_HEADER)):
         (number, cells), present = head[at], head[place][1]
-        gain = len(set(cells) - {""}) - len(set(present) - {""})
+        gain = _names_in(cells) - _names_in(present)
         after_gap = number > head[at - 1][0] + 1
         repeats = cells == present or any(map(_is_figure, cells))
         if not repeats and gain + after_gap > 0 and (_words_over_figures(head[at:]) or (gain and after_gap)):
@@ -134,6 +138,22 @@ def _header_place(head: list[Row], expected: Collection[str]) -> int:
         elif at > place + 1 and len(cells) == len(present) and _filled(present) >= usual > 2:
             break
     return place
+
+
+def _names_in(cells: list[str]) -> int:
+    """An unnamed first column, of row names, counts as named."""
+    return len(set(cells) - {""}) + (not cells[0] and all(cells[1:]))
+
+
+def _is_sparse_header(row: Row, below: Row) -> bool:
+    """Whether `row` names only some of the columns, with values straight below it."""
+    adjoining = row[0] + 1 == below[0] and len(row[1]) == len(below[1])
+    words = _filled(row[1]) > 1 and not any(map(_is_figure, row[1]))
+    return (
+        adjoining
+        and words
+        and any(_is_figure(cell) for name, cell in zip(row[1], below[1], strict=True) if name)
+    )
 
 
 def _refuse_figures_as_names(rows: list[Row], name: str, unit: str) -> None:
@@ -242,7 +262,7 @@ def _without_footer(frame: pd.DataFrame, short: list[int], notes: list[str]) -> 
     tail = frame.iloc[-_MOST_FOOTNOTES - 20 :]
     rows = list(zip(tail.index, tail.fillna("").to_numpy().tolist(), strict=True))
     end = len(rows)
-    while end > 1 and _is_remark(rows[end - 1][1]):
+    while end > 1 and _is_remark(rows[end - 1][1], frame):
         end -= 1
     # A last row that merely has empty cells is data. A footnote is set off, cut short or out of place.
     if end < len(rows):
@@ -261,10 +281,13 @@ def _without_footer(frame: pd.DataFrame, short: list[int], notes: list[str]) -> 
     return frame.iloc[: len(frame) - (len(rows) - end)]
 
 
-def _is_remark(cells: list[str]) -> bool:
+def _is_remark(cells: list[str], frame: pd.DataFrame) -> bool:
     if _filled(cells) != 1 or not cells[0] or _is_figure(cells[0]):
         return False
-    return not Cells.of(pd.Series(cells[:1])).unmeasured()[0]
+    if not tidy(cells[0]):
+        return True  # The end-of-file mark of old programs.
+    is_value = Cells.of(pd.Series(cells[:1])).unmeasured()[0] or (frame.iloc[:, 0] == cells[0]).sum() > 1
+    return not is_value
 
 
 def _is_total(cells: list[str], frame: pd.DataFrame) -> bool:

@@ -106,10 +106,19 @@ def _plain_numbers(column: pd.Series) -> np.ndarray | None:
         mark = column.attrs.get(DECIMAL_MARK, ".")
         if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
             return None
+        if _may_be_grouped(texts, "," if mark == "," else "."):
+            return None
         if mark == ",":
             texts = pc.replace_substring(texts, ",", ".")
         return np.array(pc.ascii_trim_whitespace(texts).cast(pa.float64()), dtype=np.float64)
     return None
+
+
+def _may_be_grouped(texts: pa.Array, mark: str) -> bool:
+    """Whether the column looks like 987 and 1.234, where the mark could separate thousands after all."""
+    if matches(texts[:1000], rf"(^-?0|\d{{4}})[{mark}]|[{mark}](\d\d?|\d{{4,}})$").any():
+        return False
+    return len(pc.match_substring(texts, mark).drop_null().unique()) == 2
 
 
 def _undecorated(texts: pa.Array) -> pa.Array:
@@ -120,7 +129,7 @@ def _undecorated(texts: pa.Array) -> pa.Array:
         (r"^\((.*)\)$", r"-\1"),
         (rf"^([-+]?){_CURRENCY} ?", r"\1"),
         (rf" ?(?:{_CURRENCY}|%)$", ""),
-        (r"^([\d.,]*[.,]\d+)-$", r"-\1"),
+        (r"^([\d.,]+)-$", r"-\1"),
     ):
         texts = pc.replace_substring_regex(texts, pattern, replacement)
     return texts
@@ -153,6 +162,12 @@ def _decimal_mark(cells: Cells, readings: Readings, usual: tuple[float, float] |
     marks, doubtful = readings.marks(), readings.ambiguous
     if len(marks) == 1:
         return marks.pop()
+    # Ten decimals would not all have three places unless the format were fixed, and then 987 would too.
+    hundreds = (readings.point == readings.comma) & (np.abs(readings.point) >= 100)
+    if not marks and doubtful.sum() >= 10 and hundreds.sum() >= 3:
+        grouped_by_commas = (np.abs(readings.point) > np.abs(readings.comma))[doubtful]
+        if grouped_by_commas.all() or not grouped_by_commas.any():
+            return "." if grouped_by_commas.all() else ","
     of_file = cells.column.attrs.get(DECIMAL_MARK)
     if not marks and of_file in (".", ","):
         return of_file
@@ -166,10 +181,6 @@ def _decimal_mark(cells: Cells, readings: Readings, usual: tuple[float, float] |
         ]
         if len(likely) == 1:
             return likely[0]
-    # Twenty decimals would not all have three places unless the format were fixed, and then 987 would too.
-    whole = readings.point == readings.comma
-    if not marks and doubtful.sum() >= 20 and (np.abs(readings.point[whole]) >= 100).any():
-        return "." if (np.abs(readings.point) > np.abs(readings.comma))[doubtful].all() else ","
     at = cells.codes[cells.spread(doubtful, False).argmax()]
     small, large = sorted((readings.point[at], readings.comma[at]), key=abs)
     raise InputError(
