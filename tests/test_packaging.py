@@ -37,6 +37,7 @@ def install_and_run_demo(requirement, folder):
     assert Path(location).resolve().is_relative_to(home.resolve())
     assert "accuracy" in run(scripts / "dither", "demo", cwd=folder)
     assert (folder / "dither-demo" / "demo.png").read_bytes().startswith(b"\x89PNG")
+    assert "<img" in (folder / "dither-demo" / "report.html").read_text("utf-8")
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +48,12 @@ def wheel(tmp_path_factory):
     return path
 
 
-def test_the_wheel_holds_the_source_the_type_marker_and_the_licence(wheel):
+def test_the_wheel_holds_the_source_its_data_files_and_the_licence(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     source = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src" / "dither").rglob("*.py")}
-    assert {name for name in names if ".dist-info/" not in name} == source | {"dither/py.typed"}
+    data = {"dither/py.typed", "dither/report/page.html"}
+    assert {name for name in names if ".dist-info/" not in name} == source | data
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 
 

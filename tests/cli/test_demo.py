@@ -11,6 +11,7 @@ import dither
 from dither.cli import main
 from dither.demo import _data, _experiment
 from dither.errors import DitherWarning, DivergenceError
+from dither.tables import _model
 
 
 def run_demo(*arguments):
@@ -66,6 +67,9 @@ def test_a_short_run_prints_saves_and_turns_warnings_into_notes(tmp_path, monkey
 
     monkeypatch.setitem(vars(dither), "fit", fit)
     monkeypatch.setattr(_experiment, "run", functools.partial(_experiment.run, epochs=5, validate=True))
+    monkeypatch.setattr(
+        _model, "train", lambda *data, real=_model.train, **how: real(*data, **how | {"effort": 0.1})
+    )
     monkeypatch.chdir(tmp_path)
     assert run_demo() == 0
 
@@ -76,6 +80,7 @@ def test_a_short_run_prints_saves_and_turns_warnings_into_notes(tmp_path, monkey
     assert "Note on SGHMC: The run is short." in notes
     assert not [warning for warning in recwarn if warning.category is DitherWarning]
     assert imread(tmp_path / "dither-demo" / "demo.png").std() > 0.05
+    assert "body mass index" in (tmp_path / "dither-demo" / "report.html").read_text("utf-8")
 
 
 def test_a_failed_run_exits_with_its_message(tmp_path, monkeypatch, capsys):

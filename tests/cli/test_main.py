@@ -9,7 +9,7 @@ from dither.cli import main
 
 def heavy_imports(code):
     """What a fresh interpreter prints, and which of the slow packages it loaded."""
-    report = "print('loaded', *{'torch', 'numba', 'sklearn', 'matplotlib'} & set(sys.modules))"
+    report = "print('loaded', *{'torch', 'numba', 'sklearn', 'matplotlib', 'pandas'} & set(sys.modules))"
     script = f"import atexit, sys\natexit.register(lambda: {report})\n{code}"
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     printed, _, loaded = output.rpartition("loaded")
@@ -26,7 +26,12 @@ def test_torch_loads_on_first_use():
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
-    [(["--help"], "demo"), (["demo", "--help"], "dither-demo"), (["--version"], dither.__version__)],
+    [
+        (["--help"], "demo"),
+        (["demo", "--help"], "dither-demo"),
+        (["fit", "--help"], "--target"),
+        (["--version"], dither.__version__),
+    ],
 )
 def test_help_and_version_load_nothing_slow(arguments, expected):
     printed, loaded = heavy_imports(f"from dither.cli import main; main({arguments})")

@@ -47,7 +47,8 @@ def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: li
         for point in encoded:
             x = background.copy()
             x[:, column.span] = point
-            averages.append(each_draw(model._distribution(stacks, torch.from_numpy(x)), classes).mean(1))
+            distribution = model._distribution(stacks, [stacks[0].outputs(torch.from_numpy(x))])
+            averages.append(each_draw(distribution, classes).mean(1))
         draws = np.stack(averages, axis=1)
         found.append(Effect(column, grid, draws.mean(0), *np.quantile(draws, [0.05, 0.95], axis=0)))
     return found

@@ -1,5 +1,6 @@
 """Scores a fitted estimator, and its baselines, on rows whose target is known."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dither.errors import InputError
+from dither.errors import DitherWarning, InputError
 from dither.tables import _baselines
 from dither.tables._names import as_text, counted, label_key, listed, quoted
 from dither.tables._scores import LEVELS, UNSEEN, Forecast, Labels, Numbers
@@ -142,6 +143,8 @@ def _baseline_forecast(baseline: _baselines.Baseline, x: np.ndarray, actual: np.
 
 def _intervals(model: Any, inputs: pd.DataFrame, actual: np.ndarray) -> Intervals:
     rows = np.sort(np.random.default_rng(0).permutation(len(actual))[:_SAMPLE_ROWS])
-    distribution = model._distribution(model._stacks(None), model._encode(inputs.iloc[rows], warn=False)[0])
+    # What is odd about these rows has been said of the whole table.
+    with warnings.catch_warnings(action="ignore", category=DitherWarning):
+        distribution = model.predict_distribution(inputs.iloc[rows])
     fields = distribution.mean, *distribution.interval(0.9)
     return Intervals(actual[rows], *(field.flatten().numpy() for field in fields))

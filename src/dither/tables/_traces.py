@@ -9,6 +9,7 @@ import torch
 from dither.tables._effects import each_draw
 
 _ROWS = 200
+_MOST_OUTPUTS = 10_000  # For one draw.
 
 
 class Traces(NamedTuple):
@@ -22,16 +23,15 @@ class Traces(NamedTuple):
 def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray) -> Traces:
     """`y` has numbers, or places among the classes."""
     rows = np.random.default_rng(0).permutation(len(y))[:_ROWS]
-    stacks = model._stacks(None)
-    x = model._encoder.transform(inputs.iloc[rows]).values
-    distribution = model._distribution(stacks, torch.from_numpy(x))
+    rows = rows[: _MOST_OUTPUTS // len(getattr(model, "classes_", [0]))]
+    distribution = model.predict_distribution(inputs.iloc[rows])
     log_probs = distribution._log_probs(torch.from_numpy(y[rows])).flatten(1).numpy()
     predictions = (
         np.exp(log_probs) if model._task == "classification" else each_draw(distribution, [])[..., 0]
     )
     # A row of middling doubt: neither one that is settled nor the worst.
     shown = np.argsort(predictions.std(0))[len(rows) // 2]
-    ends = np.cumsum([count for _, count in model.posterior_._allot(len(stacks[0].shares))])[:-1]
+    ends = np.cumsum([count for _, count in model.posterior_._allot(len(log_probs))])[:-1]
     return Traces(
         np.split(-log_probs.mean(1), ends), np.split(predictions[:, shown], ends), inputs.index[rows[shown]]
     )
