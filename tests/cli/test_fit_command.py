@@ -48,6 +48,14 @@ def test_held_out_scores_stand_beside_the_baselines(regression, classification):
     assert scores(output, "constant guess")[1] == 0.5
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_scores_are_in_the_targets_units_at_any_scale(fit, houses, tmp_path, scale):
+    frame = houses().assign(price=lambda table: scale * table.price)
+    run = fit(frame, "price", "--report", tmp_path / "report.html").run
+    assert run.code == 0
+    assert scores(run.out, "linear regression")[0] / scale == pytest.approx(10, rel=0.3)
+
+
 def test_a_tiny_table_is_fitted_unscored_and_repeatably(fit, houses):
     first, again, other = (fit(houses(12), "price", *seed) for seed in ([], [], ["--seed", 1]))
     assert "12 rows are too few to hold some out" in first.run.out
@@ -65,6 +73,13 @@ def test_a_class_that_only_the_latest_rows_have_is_reported(fit, houses):
     assert "never met the class 'barn' (2 rows)" in result.run.err
     assert "The class 'barn' has fewer than 5 rows" in result.run.err
     assert list(dither.load(result.model).classes_) == ["barn", "flat", "house"]
+
+
+def test_the_trial_reads_a_column_as_the_whole_table_does(fit, houses):
+    frame = houses(100).assign(rooms=[1, 2, 3, 4] * 21 + ["5+"] * 16, week=range(100))
+    run = fit(frame, "price", "--time", "week").run
+    assert run.code == 0
+    assert re.search("rooms +category with 5 levels", run.err)
 
 
 def test_leaks_and_missing_codes_are_warned_of(houses):

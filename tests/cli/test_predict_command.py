@@ -77,6 +77,11 @@ def test_only_text_that_would_start_a_formula_is_marked():
         assert cells == [f"'{text}" for text in formulas] + harmless
 
 
+def test_typed_cells_are_written_as_text():
+    columns = [pd.array([-1, None], "Int64"), [b"=\xff", None], pd.to_datetime(["2024-01-31", None])]
+    assert lines([text_cells(column) for column in columns]) == b"-1,'=\\xff,2024-01-31\n,,\n"
+
+
 def test_labels_and_headers_cannot_start_a_formula(cli, houses, saved, tmp_path):
     frame = houses(40).assign(**{"=note": "@home"})
     labels = frame.kind.map({"flat": "=1+1", "house": "-1"})
@@ -150,6 +155,7 @@ def test_a_model_fitted_on_an_array_takes_columns_by_position(cli, houses, saved
     run = cli("predict", path, saved(frame[["id", "area"]]), "--keep", "id")
     np.testing.assert_allclose(run.table()["mean"], model.predict(frame[["area"]].to_numpy()), rtol=1e-6)
     assert "by position" in run.err
+    assert cli("predict", path, saved(frame.rename(columns={"area": 0})), "--keep", "id").out == run.out
     assert "1 column without names, and the table has 5" in cli("predict", path, saved(frame)).err
     assert "has no name" in cli("evaluate", path, saved(frame)).err
 

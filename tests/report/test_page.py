@@ -47,13 +47,20 @@ def study_of(target, rows=200, **columns):
 
 @pytest.fixture(scope="module")
 def regression():
-    study = study_of(lambda response: response, group=["a", "b", "c"])
+    study = study_of(lambda response: response, group=["a", "b", "NA"])
     return study, fitted(study, SETTINGS | {"effort": 1}), trial(study, SETTINGS | {"effort": 1})
 
 
 def test_the_page_has_every_part_and_needs_no_other_file(regression):
     found = Page(*regression)
-    for part in ("Useful predictions", "Calibration", "Predicted against actual", "dose", "R-hat", "Careful"):
+    for part in (
+        "better than a constant",
+        "Calibration",
+        "Predicted against actual",
+        "dose",
+        "R-hat",
+        "Careful",
+    ):
         assert part in found.text
     assert len(found.figures) == 6
     assert all(address.startswith("data:") for address in found.addresses)
@@ -78,7 +85,7 @@ def test_effects_are_in_the_users_units(regression):
     dose, group = effects(model, study.inputs, list(model._encoder.columns), [])
     assert 100 < dose.grid[0] < 110 < 190 < dose.grid[-1] < 200
     np.testing.assert_allclose(dose.mean[:, 0], 5300 + 10 * dose.grid, atol=120)
-    assert group.grid.tolist() == ["a", "b", "c"]
+    assert group.grid.tolist() == ["a", "b", "(missing)"]
     np.testing.assert_allclose(np.diff(group.mean[:, 0]), 300, atol=60)
     assert ((dose.lower < dose.mean) & (dose.mean < dose.upper)).all()
 

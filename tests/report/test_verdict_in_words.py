@@ -49,7 +49,7 @@ def test_the_headline_follows_the_scores(scored, headline):
 
 def test_a_warning_about_the_table_withholds_the_praise():
     assert judge(regression(), warned=True)[:2] == (
-        "Good scores, but read the warnings before you trust them",
+        "Read the warnings before you trust these scores",
         "mixed",
     )
 

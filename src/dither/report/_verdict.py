@@ -47,7 +47,7 @@ def judge(evaluation: Evaluation, *, warned: bool = False) -> Verdict:
         Finding(
             "Skill", over_constant > 0 and over_linear >= 0, _skill(evaluation, over_constant, over_linear)
         ),
-        Finding("Calibration", doubt >= 0, calibration),
+        Finding("Calibration", doubt == 0, calibration),
         _familiarity(evaluation),
     ]
     if few:
@@ -56,11 +56,11 @@ def judge(evaluation: Evaluation, *, warned: bool = False) -> Verdict:
     headlines = [
         (over_constant <= 0 and few, "Not shown to beat a constant guess", "poor"),
         (over_constant <= 0, "Do not rely on it: no better than a constant guess", "poor"),
+        (warned, "Read the warnings before you trust these scores", "mixed"),
         (doubt < 0, "Useful predictions, but too sure of themselves", "mixed"),
         (over_linear < 0, "Useful predictions, but a linear model does better", "mixed"),
-        (warned, "Good scores, but read the warnings before you trust them", "mixed"),
         (few, "Promising, but checked on few rows", "mixed"),
-        (doubt > 0, "Useful predictions, with more doubt than is needed", "good"),
+        (doubt > 0, "Useful predictions, with more doubt than is needed", "mixed"),
         (True, "Useful predictions, with honest uncertainty", "good"),
     ]
     _, headline, tone = next(entry for entry in headlines if entry[0])

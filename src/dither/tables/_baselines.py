@@ -11,6 +11,8 @@ from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeCV
 
+from dither.tables._codings import center_and_scale
+
 Baseline = dict[str, Any]
 _MOST_ROWS, _MOST_CELLS = 50_000, 20_000_000
 _PENALTIES = np.logspace(-3, 5, 17)
@@ -20,7 +22,8 @@ def constant(y: np.ndarray, classes: int) -> Baseline:
     """`y` has class numbers, or with no `classes` the target's values."""
     if classes:
         return {"intercept": np.log(np.bincount(y, minlength=classes).clip(min=0.5)).tolist()}
-    return {"intercept": [float(y.mean())], "noise": _spread(y)}
+    centre, spread = center_and_scale(y)
+    return {"intercept": [centre], "noise": spread}
 
 
 def rows_for_linear(y: np.ndarray, classes: int, width: int) -> np.ndarray:
@@ -33,7 +36,7 @@ def rows_for_linear(y: np.ndarray, classes: int, width: int) -> np.ndarray:
 def linear(x: np.ndarray, y: np.ndarray, classes: int) -> Baseline:
     x = x.astype(np.float64)
     if not classes:
-        centre, unit = float(y.mean()), _spread(y)
+        centre, unit = center_and_scale(y)
         ridge = RidgeCV(_PENALTIES).fit(x, (y - centre) / unit)
         return {
             "weights": [(unit * ridge.coef_).tolist()],
@@ -57,7 +60,3 @@ def predict(baseline: Baseline, x: np.ndarray) -> np.ndarray:
     if "weights" in baseline:
         outputs += x @ np.transpose(baseline["weights"])
     return outputs[:, 0] if "noise" in baseline else special.log_softmax(outputs, axis=1)
-
-
-def _spread(y: np.ndarray) -> float:
-    return float(y.std()) or 1.0

@@ -50,7 +50,8 @@ def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: li
             distribution = model._distribution(stacks, [stacks[0].outputs(torch.from_numpy(x))])
             averages.append(each_draw(distribution, classes).mean(1))
         draws = np.stack(averages, axis=1)
-        found.append(Effect(column, grid, draws.mean(0), *np.quantile(draws, [0.05, 0.95], axis=0)))
+        if np.isfinite(draws).all():
+            found.append(Effect(column, grid, draws.mean(0), *np.quantile(draws, [0.05, 0.95], axis=0)))
     return found
 
 
@@ -70,10 +71,16 @@ def _grid(cells: pd.Series, kind: str, na: Any) -> tuple[np.ndarray, pd.Series]:
     elif kind == "date":
         grid = _dates(read_dates(cells, na=na))
     else:
-        labels = Labels.of(cells, na)
-        commonest = np.sort(np.argsort(-labels.counts, kind="stable")[:_MOST_LEVELS])
-        grid = np.array([as_text(label) for label in labels.spellings[commonest]], dtype=object)
+        return _levels(Labels.of(cells, na))
     return grid, pd.Series(grid)
+
+
+def _levels(labels: Labels) -> tuple[np.ndarray, pd.Series]:
+    """The commonest. A missing cell counts as one, since its being missing can be what matters."""
+    counts = np.append(labels.counts, (labels.codes < 0).sum())
+    shown = np.sort(np.argsort(-counts, kind="stable")[: min(_MOST_LEVELS, np.count_nonzero(counts))])
+    names = [as_text(label) for label in labels.spellings]
+    return np.array([*names, "(missing)"], dtype=object)[shown], pd.Series([*names, ""]).iloc[shown]
 
 
 def _spread(values: np.ndarray) -> np.ndarray:

@@ -147,4 +147,5 @@ def _intervals(model: Any, inputs: pd.DataFrame, actual: np.ndarray) -> Interval
     with warnings.catch_warnings(action="ignore", category=DitherWarning):
         distribution = model.predict_distribution(inputs.iloc[rows])
     fields = distribution.mean, *distribution.interval(0.9)
-    return Intervals(actual[rows], *(field.flatten().numpy() for field in fields))
+    columns = np.stack([actual[rows], *(field.flatten().numpy() for field in fields)])
+    return Intervals(*columns[:, np.isfinite(columns).all(0)])

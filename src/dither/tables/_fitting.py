@@ -1,5 +1,6 @@
 """The two fits of a study: a trial that is scored on held-out rows, and the model that is kept."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -16,12 +17,15 @@ from dither.tables._study import Study
 
 def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
     """`settings` are the estimator's. Even the scaling and the categories come from the other rows alone."""
-    assert study.held_out is not None
-    with warnings.catch_warnings():
-        # They would be about a model that is thrown away.
-        warnings.simplefilter("ignore", DitherWarning)
-        model = fitted(study, settings, ~study.held_out)
-        return evaluate(model, study.inputs[study.held_out], _target(study, study.held_out))
+    held_out = study.held_out
+    assert held_out is not None
+    # Without some of its rows, a column of codes such as 1, 2, "3+" could pass for numbers.
+    categories = {name: "category" for name, kind in study.kinds.items() if kind == "category"}
+    study = dataclasses.replace(study, inputs=study.inputs[list(study.kinds)].astype(categories))
+    # Any warning would be about a model that is thrown away.
+    with warnings.catch_warnings(action="ignore", category=DitherWarning):
+        model = fitted(study, settings, ~held_out)
+        return evaluate(model, study.inputs[held_out], _target(study, held_out))
 
 
 def fitted(study: Study, settings: dict[str, Any], rows: np.ndarray | slice = slice(None)) -> Any:

@@ -69,8 +69,11 @@ def input_names(model: Any) -> list[str]:
 def model_inputs(model: Any, frame: pd.DataFrame, *, spare: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
     """Without names to go by, the columns go by position; the `spare` ones only if they are needed."""
     count = len(model._encoder.columns)
-    if input_names(model) or {str(at) for at in range(count)} <= set(frame.columns):
+    if input_names(model):
         return frame, []
+    # This is the header that pandas writes for an array.
+    if set(numbers := [str(at) for at in range(count)]) <= set(frame.columns):
+        return frame[numbers], []
     inputs = frame if frame.shape[1] == count else frame.drop(columns=list(spare))
     if inputs.shape[1] != count:
         raise InputError(

@@ -8,6 +8,8 @@ from typing import Self
 import numpy as np
 from scipy import special, stats
 
+from dither.tables._codings import center_and_scale
+
 UNSEEN = -1  # the class number of a class that the model never met
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 _BINS = 10
@@ -39,7 +41,13 @@ class Numbers(_PerRow):
     @property
     def losses(self) -> list[np.ndarray]:
         """The first decides. The second can show a difference that a few outliers drown in the first."""
-        return [(self.guess - self.actual) ** 2, np.abs(self.guess - self.actual)]
+        errors = np.abs(self.guess - self.actual) / self._unit
+        return [errors**2, errors]
+
+    @property
+    def _unit(self) -> float:
+        """Errors are squared in this, so that no scale of target overflows."""
+        return center_and_scale(self.actual)[1]
 
     def coverage(self, level: float) -> float:
         tail = (1 - level) / 2
@@ -47,11 +55,10 @@ class Numbers(_PerRow):
 
     def scores(self) -> dict[str, float]:
         squared, absolute = (float(loss.mean()) for loss in self.losses)
-        variance = float(self.actual.var())
         return {
-            "rmse": math.sqrt(squared),
-            "mae": absolute,
-            "r2": 1 - squared / variance if variance else math.nan,
+            "rmse": self._unit * math.sqrt(squared),
+            "mae": self._unit * absolute,
+            "r2": 1 - squared if np.ptp(self.actual) else math.nan,
             "nll": float(self.nll.mean()),
             "coverage": self.coverage(0.9),
         }

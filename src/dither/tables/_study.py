@@ -31,6 +31,7 @@ class Study:
     classes: np.ndarray | None
     na: tuple[str, ...]
     readings: dict[str, str]  # How each column of the table was read, by name.
+    kinds: dict[str, str]  # Of the columns that are used.
     held_out: np.ndarray | None  # A mask, or None if the table is too small to spare rows.
     split: str  # Which rows those are, in words.
     notes: list[str]
@@ -74,11 +75,11 @@ def prepare(
         raise InputError(f"No column is left to predict {quoted(target)} from: {reasons}.")
     readings = dict.fromkeys(frame.columns, "dropped: as asked") | {target: "the target"}
     readings |= {column.name: column.reading for column in columns}
-    used = [column.name for column in columns if column.used]
+    kinds = {column.name: column.kind for column in columns if column.used}
     warnings = [
-        *leaks(inputs[used], y if found.classes is None else found.classes[y],
+        *leaks(inputs[list(kinds)], y if found.classes is None else found.classes[y],
                classification=found.classes is not None, na=na),
-        *missing_codes(frame[[*used, target]], na=na),
+        *missing_codes(frame[[*kinds, target]], na=na),
         *_rare_classes(y, found.classes),
     ]  # fmt: skip
     held_out, split = _hold_out(y, found.classes, None if time is None else frame[time], na, seed)
@@ -91,6 +92,7 @@ def prepare(
         classes=found.classes,
         na=tuple(na),
         readings=readings,
+        kinds=kinds,
         held_out=held_out,
         split=split,
         notes=notes,

@@ -8,6 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dither.tables._names import as_text
+
 _DIGITS = 7
 _FORMULA = r"^([\s\x{a0}]*[=+\-@＝＋－＠]|[\t\r])"
 # A signed number, in any country's notation, or dashes that stand for a missing one.
@@ -19,7 +21,8 @@ _NEEDS_QUOTES = r'[,;"\t\r\n]'
 def text_cells(values: Any) -> pa.Array:
     """Each value as written, but for an apostrophe before one that would start a formula."""
     column = pd.Series(values)
-    cells = pa.array(column.astype(str).mask(column.isna(), ""), pa.string())
+    texts = column.map(as_text) if column.dtype == object else column
+    cells = pa.array(texts.astype(str).mask(column.isna(), ""), pa.string())
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.combine_chunks()
     if not pd.api.types.is_numeric_dtype(column):
