@@ -30,7 +30,7 @@ def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray) -> Traces:
         np.exp(log_probs) if model._task == "classification" else each_draw(distribution, [])[..., 0]
     )
     # A row of middling doubt: neither one that is settled nor the worst.
-    shown = np.argsort(predictions.std(0))[len(rows) // 2]
+    shown = np.argsort(np.ptp(predictions, axis=0))[len(rows) // 2]
     ends = np.cumsum([count for _, count in model.posterior_._allot(len(log_probs))])[:-1]
     return Traces(
         np.split(-log_probs.mean(1), ends), np.split(predictions[:, shown], ends), inputs.index[rows[shown]]
