@@ -29,7 +29,7 @@ from dither.tables._inputs import as_frame, lined_up
 from dither.tables._targets import Targets, read_targets
 
 # Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
-_BATCH_OUTPUTS, _MOST_OUTPUTS = 2**22, 2**28
+_BATCH_OUTPUTS, _MOST_OUTPUTS = 2**21, 2**28
 _MOST_BATCH_ROWS = 2**16
 
 
