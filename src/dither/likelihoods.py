@@ -19,6 +19,7 @@ __all__ = [
     "Categorical",
     "Gaussian",
     "Heteroscedastic",
+    "HeteroscedasticT",
     "Likelihood",
     "NegativeBinomial",
     "StudentT",
@@ -26,6 +27,9 @@ __all__ = [
 
 _PADDING = -100
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_LEAST_DISPERSION = 1e-8
+# A learned df is _DF_FLOOR + _DF_SPAN·exp(log_df_ratio). The floor keeps the std within twice the scale.
+_DF_FLOOR, _DF_SPAN = 3.0, 7.0
 
 
 class Likelihood(nn.Module):
@@ -219,7 +223,7 @@ class NegativeBinomial(_WithSpread):
         # Near the Poisson limit the density is a difference of huge log-gammas. The floor and the
         # double precision keep its digits.
         outputs = outputs.to(torch.float32 if outputs.is_mps else torch.float64)
-        dispersion = self._spread_for(outputs).clamp(min=1e-8)
+        dispersion = self._spread_for(outputs).clamp(min=_LEAST_DISPERSION)
         logits = outputs + dispersion.log()
         return distributions.NegativeBinomial(1 / dispersion, logits=logits, validate_args=False)
 
@@ -250,16 +254,43 @@ class Heteroscedastic(Likelihood):
         self.min_std = _checks.number("min_std", min_std, at_least=0)
 
     def distribution(self, outputs: Tensor) -> distributions.Normal:
-        if outputs.ndim < 2 or outputs.shape[-1] % 2:
-            raise InputError(
-                "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
-                f"but the outputs have shape {tuple(outputs.shape)}."
-            )
-        mean, level = outputs.chunk(2, dim=-1)
-        return distributions.Normal(mean, F.softplus(level) + self.min_std, validate_args=False)
+        return distributions.Normal(*_center_and_spread(outputs, self.min_std), validate_args=False)
 
     def _arguments(self) -> dict[str, Any]:
         return {"min_std": self.min_std}
+
+
+class HeteroscedasticT(Likelihood):
+    """Heavy-tailed noise that depends on the input. The outputs are those of `Heteroscedastic`.
+
+    Without `df`, one is learned for all targets: from 3, for heavy tails, up to the normal's infinity.
+    """
+
+    prior = priors.Normal(1.5)
+
+    def __init__(self, df: float | None = None, min_scale: float = 1e-6) -> None:
+        super().__init__()
+        self._fixed = None if df is None else _checks.number("df", df, above=2)
+        self.min_scale = _checks.number("min_scale", min_scale, at_least=0)
+        if df is None:
+            self.log_df_ratio = nn.Parameter(torch.zeros(1))
+
+    @property
+    def df(self) -> float:
+        """The degrees of freedom."""
+        return float(self._df().detach())
+
+    def distribution(self, outputs: Tensor) -> distributions.StudentT:
+        center, scale = _center_and_spread(outputs, self.min_scale)
+        return distributions.StudentT(self._df().to(outputs), center, scale, validate_args=False)
+
+    def _df(self) -> Tensor:
+        if self._fixed is not None:
+            return torch.tensor(self._fixed, dtype=torch.float64)
+        return _DF_FLOOR + _DF_SPAN * self.log_df_ratio[0].exp()
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"df": self._fixed, "min_scale": self.min_scale}
 
 
 _BY_NAME: dict[str, type[Likelihood]] = {
@@ -267,6 +298,7 @@ _BY_NAME: dict[str, type[Likelihood]] = {
     "bernoulli": Bernoulli,
     "gaussian": Gaussian,
     "heteroscedastic": Heteroscedastic,
+    "heteroscedastic_t": HeteroscedasticT,
     "student_t": StudentT,
     "negative_binomial": NegativeBinomial,
 }
@@ -284,6 +316,16 @@ def _resolve(likelihood: Any) -> Any:
             f"got {likelihood!r}."
         )
     return likelihood
+
+
+def _center_and_spread(outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+    if outputs.ndim < 2 or outputs.shape[-1] % 2:
+        raise InputError(
+            "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
+            f"but the outputs have shape {tuple(outputs.shape)}."
+        )
+    center, level = outputs.chunk(2, dim=-1)
+    return center, F.softplus(level) + floor
 
 
 def _width(outputs: Tensor) -> int:

@@ -95,7 +95,7 @@ def test_several_inputs_stay_aligned(fit):
     model, plain, left, right = TwoInputs(3, 1), nn.Linear(3, 1), X[:, :1], X[:, 1:]
     plain.load_state_dict(model.state_dict())
     for data in (((left, right), Y), ({"right": right, "left": left}, Y), td.TensorDataset(left, right, Y)):
-        torch.testing.assert_close(fit(model, data).mean, fit(plain, (X, Y)).mean)
+        torch.testing.assert_close(fit(model, data).mean, fit(plain, (X, Y), compiled=False).mean)
 
 
 @pytest.mark.parametrize("shape", [(12,), (12, 1)])

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +17,7 @@ from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
 from dither.optim._adam import adam_defaults
 from dither.optim._bound_prior import BoundPrior, check_prior
+from dither.optim._leap import Loop
 from dither.optim._scales import Scales
 from dither.optim._screen import OutsideClipping, Work, gradient_norms
 from dither.optim._selection import as_groups, select
@@ -271,6 +273,42 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         batch = self._gather()
         self._update(batch, *self._screen(batch))
         self._finish(batch)
+
+    def _prepare_leaps(self, steps: int) -> None:
+        """Before a run of at least this many steps is made in a compiled loop."""
+
+    @torch.no_grad()
+    def _take_steps(self, loop: Loop, most: int) -> None:
+        """Takes from 1 to `most` steps in a compiled loop. All groups must share their `lr`."""
+        if not self._try_leap(loop, most):
+            loop.run(self._steps, 1, [], math.inf)
+            self._step()
+
+    def _try_leap(self, loop: Loop, most: int) -> int:
+        """How many steps it took: none if the next needs more than the kernels, or must be refused."""
+        raise NotImplementedError
+
+    def _gather_ahead(self, steps: int) -> list[Work]:
+        """With a scheduled `lr` as an array."""
+        batch = self._gather()
+        if not self._schedules:
+            return batch
+        rates = self._scheduled("lr", self._schedules[0], steps)
+        return [work._replace(group=work.group | {"lr": rates}) for work in batch]
+
+    def _scheduled(self, name: str, schedule: Schedule, steps: int) -> np.ndarray:
+        values = np.array([schedule(step) for step in range(self._steps, self._steps + steps)], np.float64)
+        for extreme in (values.min(), values.max()):
+            _checks.number(name, extreme, at_least=0)
+        return values
+
+    def _land(self, batch: list[Work], steps: int) -> int:
+        """Counts the steps of a leap."""
+        if steps:
+            self._steps, self._screened = self._steps + steps - 1, self._screened + steps - 1
+            self._count(batch, 1.0)
+            PosteriorOptimizer._finish(self, batch)
+        return steps
 
     def _gather(self) -> list[Work]:
         batch, scale = [], getattr(self, "grad_scale", None)

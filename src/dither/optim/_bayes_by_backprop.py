@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import distributions, nn
 
@@ -16,7 +17,8 @@ from dither.kernels._softplus import inverse_softplus, log_softplus, softplus
 from dither.optim._adam import adam_defaults, adam_job, next_rates
 from dither.optim._base import PosteriorOptimizer, Schedule, copies, describe
 from dither.optim._bound_prior import BoundPrior
-from dither.optim._screen import Work
+from dither.optim._leap import READINGS, Ahead, Loop, multiples
+from dither.optim._screen import LARGEST_GRADIENT, Work
 from dither.optim._slot import Slot
 from dither.optim._swap import WeightSwap
 from dither.optim._trace import Trace
@@ -296,12 +298,38 @@ class BayesByBackprop(PosteriorOptimizer):
         self._apply(batch, clip, draws=self._accumulated + 1)
         self._drop_sums()
         if self._steps % _STEPS_BETWEEN_SCALE_FITS == 0:
-            for scales in self._learned_scales():
-                state = scales.slot.state
-                if self._steps < _STEPS_BEFORE_SCALE_FITS:
-                    scales.keep_broad(state["mean"])
-                else:
-                    scales.fit(state["mean"], softplus(state["rho"]))
+            self._fit_scales()
+
+    def _fit_scales(self) -> None:
+        for scales in self._learned_scales():
+            state = scales.slot.state
+            if self._steps < _STEPS_BEFORE_SCALE_FITS:
+                scales.keep_broad(state["mean"])
+            else:
+                scales.fit(state["mean"], softplus(state["rho"]))
+
+    def _prepare_leaps(self, steps: int) -> None:
+        # Only the later half of the trace is read.
+        self._trace.stride = max(self._trace.stride, steps // (2 * READINGS))
+
+    def _try_leap(self, loop: Loop, most: int) -> int:
+        self._swap.hold_draw()
+        if not (count := min(most, -self._steps % self._trace.stride)):
+            return 0
+        batch, ahead, weight = self._gather_ahead(count), np.arange(count), self.kl_weight
+        weights = self._scheduled("kl_weight", weight, count) if callable(weight) else weight
+        prior_scale: Any = weights / self._num_data
+        queue = [
+            self._variational_job(work, prior_scale, 1.0, 1, ahead)
+            if "rho" in work.slot.state
+            else adam_job(work, work.group, prior_scale, 1.0, ahead)
+            for work in batch
+        ]
+        steps = loop.run(self._steps, count, queue, LARGEST_GRADIENT).steps
+        self._swap.tick += max(steps - 1, 0)
+        if multiples(_STEPS_BETWEEN_SCALE_FITS, self._steps - 1, steps):
+            self._fit_scales()
+        return self._land(batch, steps)
 
     def _publish(self, batch: list[Work]) -> None:
         if len(self._slots) > len(self._swap.slots):
@@ -330,7 +358,9 @@ class BayesByBackprop(PosteriorOptimizer):
         run(queue, fused=self._fused)
         self._count(batch, clip)
 
-    def _variational_job(self, work: Work, prior_scale: float, clip: float, draws: int) -> jobs.Variational:
+    def _variational_job(
+        self, work: Work, prior_scale: float, clip: float, draws: int, ahead: Ahead = 0
+    ) -> jobs.Variational:
         slot, kind = work.slot, work.prior.kind
         return jobs.Variational(
             weights=work.weights,
@@ -348,9 +378,9 @@ class BayesByBackprop(PosteriorOptimizer):
             exact_kl=self._uses_exact_kl(slot, kind == jobs.NORMAL, kind == jobs.FLAT),
             clip=clip,
             draws=draws,
-            rates=next_rates(work, work.group) if draws else jobs.STANDSTILL,
-            noise=self._swap.noise(slot),
-            next_noise=self._swap.noise(slot, 1),
+            rates=next_rates(work, work.group, ahead) if draws else jobs.STANDSTILL,
+            noise=self._swap.noise(slot, ahead),
+            next_noise=self._swap.noise(slot, ahead + 1),
         )
 
     def _drop_sums(self) -> None:

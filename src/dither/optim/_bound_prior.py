@@ -28,12 +28,16 @@ def check_prior(prior: Any) -> None:
         )
 
 
+def is_built_in(prior: Any) -> bool:
+    """Whether the kernels know it. A subclass may have changed the density."""
+    return type(prior) in _BUILT_IN or isinstance(prior, priors.Hierarchical)
+
+
 class BoundPrior:
     def __init__(self, source: Any, slot: Slot, current: Tensor, *, per_input: bool = False) -> None:
         check_prior(source)
         self.source, self._slot = source, slot
-        # A subclass may have changed the density, so it takes the general path.
-        self._built_in = type(source) in _BUILT_IN or isinstance(source, priors.Hierarchical)
+        self._built_in = is_built_in(source)
         self._constants = _constants(source) if self._built_in else jobs.Pull(jobs.GIVEN)
         state = slot.state
         state.pop("prior_center", None)

@@ -5,12 +5,15 @@ proportional step reaches either in a number of steps that grows with the logari
 """
 
 import math
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._adam import adam_job
+from dither.optim._leap import Ahead
 from dither.optim._screen import Work
 
 # A short memory, since gradients fall by orders of magnitude on the way down.
@@ -42,10 +45,10 @@ def _starts_at_center(work: Work) -> bool:
     return state["starts_at_center"]
 
 
-def rate_at(step: int, steps: int) -> float:
+def rate_at(step: Ahead, steps: int) -> Any:
     """A short ramp up, then a cosine down, as a share of the peak."""
     progress = (step + 1) / (steps + 1)
-    return min(progress / _RAMP, 1.0) * 0.5 * (1 + math.cos(math.pi * progress))
+    return np.minimum(progress / _RAMP, 1.0) * 0.5 * (1 + np.cos(math.pi * progress))
 
 
 def unit(work: Work) -> float:
@@ -60,8 +63,8 @@ def size(work: Work) -> Tensor:
     return work.weights.detach().abs() + unit(work)
 
 
-def descent_job(work: Work, rate: float, prior_scale: float, clip: float) -> jobs.Adam:
-    job = adam_job(work, {"lr": rate * unit(work), **_OPTIONS}, prior_scale, clip)
+def descent_job(work: Work, rate: float, prior_scale: float, clip: float, ahead: Ahead = 0) -> jobs.Adam:
+    job = adam_job(work, {"lr": rate * unit(work), **_OPTIONS}, prior_scale, clip, ahead)
     return job._replace(growth=1 / unit(work))
 
 

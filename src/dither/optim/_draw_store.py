@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from dither import _checks
+from dither.optim._leap import multiples
 from dither.posterior._components import Draws, Values
 
 _DEFAULT_BYTES = 2**28
@@ -42,6 +43,10 @@ class DrawStore:
             self.draws, self.weights = self.draws[1::2], self.weights[1::2]
             self.stride *= 2
         return self.offered % self.stride == 0
+
+    def wanted_in(self, steps: int) -> range:
+        """The steps of a leap that `offer` may want."""
+        return multiples(self.stride, self.offered, steps)
 
     def add(self, weights: Values, buffers: Values, step_size: float) -> None:
         # A buffer that has not changed, such as a mask, is stored once.

@@ -8,8 +8,11 @@ from torch import nn
 
 from dither import _checks, priors
 from dither.errors import StateError
+from dither.kernels._dense_jobs import Log
 from dither.optim._base import PosteriorOptimizer, copies
 from dither.optim._draw_store import DrawStore, default_max_draws
+from dither.optim._leap import as_taped
+from dither.optim._screen import Work
 from dither.optim._slot import Slot
 from dither.posterior._components import Draws
 
@@ -56,6 +59,16 @@ class DrawingOptimizer(PosteriorOptimizer):
     def _offer_draw(self, step_size: float) -> None:
         if self._store.offer():
             self._store.add(self._values(self._random()), self._buffers(), step_size)
+
+    def _offer_leap(self, batch: list[Work], log: Log, step_sizes: np.ndarray) -> None:
+        """The tape must have the weights after each step of `wanted_in`."""
+        store, before = self._store, self._store.offered
+        for step in store.wanted_in(log.steps):
+            store.offered = before + step
+            if store.offer():
+                drawn = {work.slot.name: work.weights for work in as_taped(batch, log, step + 1)}
+                store.add(drawn, {}, float(step_sizes[step]))
+        store.offered = before + log.steps
 
     def _note_divergence(self, tensor: str) -> None:
         self._divergences.append(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from dither import priors
@@ -10,7 +11,8 @@ from dither.kernels._run import run
 from dither.optim._adam import adam_defaults, adam_job
 from dither.optim._base import PosteriorOptimizer, Schedule, copies
 from dither.optim._bound_prior import BoundPrior
-from dither.optim._screen import Work
+from dither.optim._leap import Loop
+from dither.optim._screen import LARGEST_GRADIENT, Work
 from dither.optim._slot import Slot
 from dither.posterior._components import Draws
 
@@ -74,6 +76,11 @@ class MAP(PosteriorOptimizer):
     def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
         run([adam_job(work, work.group, 1 / self._num_data, clip) for work in batch], fused=self._fused)
         self._count(batch, clip)
+
+    def _try_leap(self, loop: Loop, most: int) -> int:
+        batch = self._gather_ahead(most)
+        queue = [adam_job(work, work.group, 1 / self._num_data, 1.0, np.arange(most)) for work in batch]
+        return self._land(batch, loop.run(self._steps, most, queue, LARGEST_GRADIENT).steps)
 
     def _component(self) -> Draws:
         return Draws(copies(self._values(self._slots) | self._buffers()))

@@ -50,6 +50,15 @@ class Recovery:
             self._since_save = self._in_a_row = 0
         self._since_save += 1
 
+    def after_leap(self, batch: list[Work], largest_norms: list[float]) -> None:
+        """A leap is watched as one long step, by the extremes of its steps."""
+        for work, norm in zip(batch, largest_norms, strict=True):
+            work.slot.state["peak_norm"] = max(work.slot.state["peak_norm"], norm)
+
+    def count(self, steps: int) -> None:
+        """Those of a calm leap, beyond the first."""
+        self._since_save += steps
+
     def culprit(
         self, batch: list[Work], squares: list[float], temperature: float, *, settled: bool
     ) -> Work | None:

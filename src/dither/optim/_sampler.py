@@ -7,17 +7,20 @@ sampling with the steps frozen, so that the chain has the right target.
 import math
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from dither import _checks
 from dither.errors import DivergenceError, InputError, StateError
 from dither.kernels import _jobs as jobs
+from dither.kernels._dense_jobs import Log
 from dither.kernels._run import run
 from dither.optim._base import Schedule
 from dither.optim._descent import descent_job, descent_steps, peak_rate, rate_at
 from dither.optim._drawing import DrawingOptimizer
+from dither.optim._leap import READINGS, Ahead, Loop, first_change, multiples
 from dither.optim._recovery import Recovery
-from dither.optim._screen import DIVERGED, LARGEST_WEIGHTS, Work, check_weights, refusal
+from dither.optim._screen import DIVERGED, LARGEST_GRADIENT, LARGEST_WEIGHTS, Work, check_weights, refusal
 from dither.optim._thermometer import Thermometer
 from dither.optim._tuner import Tuner
 from dither.schedules import Cyclical
@@ -124,10 +127,11 @@ class Sampler(DrawingOptimizer):
         for work, length in zip(watched, lengths, strict=True):
             self._thermometer.after_step(work, by_slot[work.slot] / length**2)
 
-    def _langevin_job(self, work: Work, clip: float, temperature: float) -> jobs.Langevin:
+    def _langevin_job(self, work: Work, clip: float, temperature: float, ahead: Ahead = 0) -> jobs.Langevin:
         lr, num_data = work.group["lr"] * clip, self._num_data
         from_gradient = lr * num_data * self._gradient_variance / 2
-        heat = 0.0 if work.group["point"] else max(self._friction * temperature - from_gradient, 0.0)
+        spare = 0.0 if work.group["point"] else self._friction * temperature - from_gradient
+        heat = (spare + abs(spare)) / 2  # max(spare, 0), for an array too
         return jobs.Langevin(
             weights=work.weights,
             gradient=work.gradient,
@@ -136,14 +140,18 @@ class Sampler(DrawingOptimizer):
             prior_scale=1 / num_data,
             lr=lr,
             friction=self._friction,
-            noise=jobs.Noise(jobs.NORMAL, self._key, work.slot.index, self._steps),
-            noise_std=math.sqrt(2 * heat * lr / num_data),
+            noise=jobs.Noise(jobs.NORMAL, self._key, work.slot.index, self._steps + ahead),
+            noise_std=(2 * heat * lr / num_data) ** 0.5,
         )
 
     def _descend(self, batch: list[Work], share: float, clip: float) -> None:
+        run(self._descent_jobs(batch, share, clip), fused=self._fused)
+
+    def _descent_jobs(
+        self, batch: list[Work], share: float, clip: float, ahead: Ahead = 0
+    ) -> list[jobs.Adam]:
         rate = share * peak_rate(batch)
-        queue = [descent_job(work, rate * work.group["lr"], 1 / self._num_data, clip) for work in batch]
-        run(queue, fused=self._fused)
+        return [descent_job(work, rate * work.group["lr"], 1 / self._num_data, clip, ahead) for work in batch]
 
     def _tuned_step(self, batch: list[Work], norms: list[float], clip: float) -> None:
         if not self._temperature:
@@ -167,25 +175,28 @@ class Sampler(DrawingOptimizer):
         if len(random) < len(batch):
             self._descend([work for work in batch if work.group["point"]], _POINT_RATE, clip)
 
-        expected = 2 * self._temperature / (2 - self._friction)
-        culprit = self._recovery.culprit(random, squares, expected, settled=settled)
-        if culprit is not None:
-            exhausted = not self._recovery.can_go_back
-            self._go_back(batch, culprit.slot.label)
-            if exhausted:
-                self._publish(batch)
-                cause = "{} blows up however short the step"
-                raise refusal(
-                    self._steps + 1,
-                    culprit.slot,
-                    cause,
-                    "The weights are back where the chain was last calm.",
-                )
-        elif settled:
+        if self._stayed_calm(batch, random, squares) and settled:
             for work, total in zip(random, squares, strict=True):
                 self._thermometer.after_step(work, total)
 
-    def _preconditioned_job(self, work: Work, stretch: float) -> jobs.Preconditioned:
+    def _stayed_calm(self, batch: list[Work], random: list[Work], squares: list[float]) -> bool:
+        """If not, the chain goes back."""
+        expected = 2 * self._temperature / (2 - self._friction)
+        culprit = self._recovery.culprit(random, squares, expected, settled=self._steps >= self._burn_in)
+        if culprit is None:
+            return True
+        exhausted = not self._recovery.can_go_back
+        self._go_back(batch, culprit.slot.label)
+        if exhausted:
+            self._publish(batch)
+            cause, advice = (
+                "{} blows up however short the step",
+                "The weights are back where the chain was last calm.",
+            )
+            raise refusal(self._steps + 1, culprit.slot, cause, advice)
+        return False
+
+    def _preconditioned_job(self, work: Work, stretch: float, ahead: Ahead = 0) -> jobs.Preconditioned:
         return jobs.Preconditioned(
             weights=work.weights,
             gradient=work.gradient,
@@ -195,7 +206,7 @@ class Sampler(DrawingOptimizer):
             prior_scale=1 / self._num_data,
             stretch=stretch,
             friction=self._friction,
-            noise=jobs.Noise(jobs.NORMAL, self._key, work.slot.index, self._steps),
+            noise=jobs.Noise(jobs.NORMAL, self._key, work.slot.index, self._steps + ahead),
             noise_std=math.sqrt(2 * self._friction * self._temperature),
         )
 
@@ -215,6 +226,81 @@ class Sampler(DrawingOptimizer):
         super()._finish(batch)
         if sampling:
             self._offer_draw(step_size)
+
+    def _prepare_leaps(self, steps: int) -> None:
+        stride = (steps - self._burn_in) // READINGS
+        self._thermometer = Thermometer(max(stride, self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS))
+
+    def _try_leap(self, loop: Loop, most: int) -> int:
+        if self._steps < self._burn_in:
+            most = min(most, self._burn_in - self._steps)
+        batch = self._gather()
+        if not self._tuned:
+            steps = self._plain_leap(loop, most)
+        elif self._descending:
+            ahead = np.arange(min(most, descent_steps(self._burn_in) - self._steps))
+            share = rate_at(self._steps + ahead, descent_steps(self._burn_in))
+            queue = self._descent_jobs(batch, share, 1.0, ahead)
+            steps = loop.run(self._steps, len(ahead), queue, LARGEST_GRADIENT).steps
+        else:
+            steps = self._tuned_leap(loop, batch, most)
+        if multiples(_STEPS_BETWEEN_GIBBS, self._steps - 1, steps):
+            self._update_scales()
+        return self._land(batch, steps)
+
+    def _plain_leap(self, loop: Loop, most: int) -> int:
+        if any(isinstance(schedule, Cyclical) for schedule in self._schedules.values()):
+            most = first_change([self._explores(self._steps + step) for step in range(most)])
+        batch = self._gather_ahead(most)
+        rates = np.broadcast_to(batch[0].group["lr"], most)
+        if not (self._last_move < LARGEST_WEIGHTS and rates.all()):
+            return 0
+        temperature = 0.0 if self._explores(self._steps) else self._temperature
+        queue = [self._langevin_job(work, 1.0, temperature, np.arange(most)) for work in batch]
+        longest = min(LARGEST_GRADIENT, LARGEST_WEIGHTS / rates.max())
+        log = loop.run(self._steps, most, queue, longest, self._taped(most))
+        if log.steps:
+            self._last_move = math.sqrt(log.sums[-1].sum())
+            lengths = np.sqrt(rates[: log.steps] / self._num_data)
+            self._read_leap(batch, log, lengths, log.sums / lengths[:, None] ** 2, rates)
+        return log.steps
+
+    def _tuned_leap(self, loop: Loop, batch: list[Work], most: int) -> int:
+        settled, moving, queue = self._steps >= self._burn_in, True, list[Any]()
+        if not settled:
+            quiet, moving = self._tuner.quiet_steps()
+            # The last step of burn-in is an ordinary one, which puts the tuner away.
+            if not (most := min(most, quiet, self._burn_in - self._steps - 1)):
+                return 0
+            queue += self._tuner.measurements(batch, self._num_data)
+        self._recovery.before_step(batch, [0.0] * len(batch), self._buffers)
+        if moving:
+            queue += [self._preconditioned_job(work, 1.0, np.arange(most)) for work in batch]
+        taped = self._taped(most) if settled else self._tuner.visits_in(most)
+        if not (log := loop.run(self._steps, most, queue, LARGEST_GRADIENT, taped)).steps:
+            return 0
+        self._recovery.after_leap(batch, log.norms.max(0).tolist())
+        if not settled:
+            self._tuner.observe_leap(batch, log)
+        if not moving or self._stayed_calm(batch, batch, log.sums[:, -len(batch) :].max(0).tolist()):
+            self._recovery.count(log.steps - 1)
+            self._read_leap(batch, log, np.ones(most), log.sums, np.ones(most))
+        return log.steps
+
+    def _taped(self, steps: int) -> list[int]:
+        if not self._sampling():
+            return []
+        return [*self._thermometer.readings_in(steps), *(step + 1 for step in self._store.wanted_in(steps))]
+
+    def _read_leap(
+        self, batch: list[Work], log: Log, lengths: np.ndarray, squares: np.ndarray, step_sizes: np.ndarray
+    ) -> None:
+        """`squares` has each step's sums of squared momenta."""
+        if self._sampling():
+            self._thermometer.replay(batch, log, self._num_data, lengths)
+            for work, total in zip(batch, squares.sum(0).tolist(), strict=True):
+                self._thermometer.after_step(work, total, log.steps)
+            self._offer_leap(batch, log, step_sizes)
 
     def _update_scales(self) -> None:
         learned = self._learned_scales()

@@ -14,7 +14,7 @@ from dither.optim._slot import Slot
 
 # Below these norms the next update cannot overflow a float32.
 LARGEST_WEIGHTS = 1e12
-_LARGEST_GRADIENT = 1e18
+LARGEST_GRADIENT = 1e18
 _SAME_NORM_STEPS = 5
 # A hundred times the change that counts as the same norm.
 _TURNED = 1e-3
@@ -36,12 +36,12 @@ def gradient_norms(batch: Sequence[Work], step: int, *, fused: bool) -> list[flo
     sums = iter(run([jobs.Scan(work.gradient) for work in batch if work.gradient is not None], fused=fused))
     norms = [0.0 if work.gradient is None else math.sqrt(next(sums)) for work in batch]
     for work, norm in zip(batch, norms, strict=True):
-        if work.gradient is not None and not norm < _LARGEST_GRADIENT:
+        if work.gradient is not None and not norm < LARGEST_GRADIENT:
             check_weights(batch, step)
             advice = "Look for NaN in the batch; if there is none the run has diverged, so lower lr."
             raise refusal(step, work.slot, f"the gradient of {{}} is {_fault(work.gradient)}", advice)
         pull = work.prior.values
-        if work.prior.kind == jobs.GIVEN and pull is not None and not pull.norm() < _LARGEST_GRADIENT:
+        if work.prior.kind == jobs.GIVEN and pull is not None and not pull.norm() < LARGEST_GRADIENT:
             advice = "A prior must have a density at every value that the weights can reach."
             raise refusal(step, work.slot, f"the prior's gradient for {{}} is {_fault(pull)}", advice)
     return norms

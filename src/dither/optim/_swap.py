@@ -16,6 +16,7 @@ from dither.errors import InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._hooks import Hook, PlainCopies
+from dither.optim._leap import Ahead
 from dither.optim._slot import Slot, publish
 from dither.posterior._families import Family
 
@@ -49,7 +50,7 @@ class WeightSwap:
     def wants_draw(self) -> bool:
         return self.model.training if self.override is None else self.override
 
-    def noise(self, slot: Slot, ahead: int = 0) -> jobs.Noise:
+    def noise(self, slot: Slot, ahead: Ahead = 0) -> jobs.Noise:
         return self.family.noise(slot.weights(), self.key, slot.index, self.tick + ahead)
 
     def draw_job(self, slot: Slot, ahead: int = 0) -> jobs.Draw:

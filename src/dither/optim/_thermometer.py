@@ -4,8 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from dither.kernels._dense_jobs import Log
+from dither.optim._leap import as_taped, multiples
 from dither.optim._screen import Work
 from dither.optim._trace import Trace, some_of
 
@@ -43,8 +46,21 @@ class Thermometer:
                     kick *= some_of(work.slot.state["length"], len(batch))
                 _add(self._noise, name, float(kick.dot(kick)) * (length * num_data) ** 2 / 6, len(kick))
 
-    def after_step(self, work: Work, momentum_squares: float) -> None:
-        _add(self._kinetic, work.slot.label, momentum_squares, work.weights.numel())
+    def after_step(self, work: Work, momentum_squares: float, steps: int = 1) -> None:
+        _add(self._kinetic, work.slot.label, momentum_squares, steps * work.weights.numel())
+
+    def readings_in(self, steps: int) -> list[int]:
+        """The steps of a leap that `before_step` needs to see."""
+        stride = self._trace.stride
+        return sorted(step for phase in range(4) for step in multiples(stride, self._steps - phase, steps))
+
+    def replay(self, batch: list[Work], log: Log, num_data: float, lengths: np.ndarray) -> None:
+        """`before_step` for each step of a leap. `lengths` has an entry for each step."""
+        before = self._steps
+        for step in self.readings_in(log.steps):
+            self._steps = before + step
+            self.before_step(as_taped(batch, log, step), num_data, [float(lengths[step])] * len(batch))
+        self._steps = before + log.steps
 
     def readings(self, temperature: float, friction: float) -> dict[str, dict[str, float]]:
         """For each tensor. "gradient_noise" is its variance over that of the injected noise."""

@@ -11,12 +11,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dither.kernels import _jobs as jobs
+from dither.kernels._dense_jobs import Log
 from dither.kernels._run import run
 from dither.optim._descent import forget_descent, size
+from dither.optim._leap import multiples
 from dither.optim._screen import Work
 from dither.optim._trace import some_of
 
@@ -58,13 +61,10 @@ class Tuner:
     def observe(self, batch: list[Work], num_data: float, temperature: float, *, last: bool) -> bool:
         """Call it before each step of the adaptation. It says whether the weights should move in this one."""
         weights = sum(work.weights.numel() for work in batch)
-        previous = self._products[-1] if self._products else 0.0
         # A tensor that has joined or left spoils the window.
         self._primed &= weights == self._weights
         self._weights = weights
-        product = sum(
-            run([self._job(work, num_data, previous, weights) for work in batch], fused=self._fused)
-        )
+        product = sum(run(self.measurements(batch, num_data), fused=self._fused))
         self._steps += 1
         if self._primed:
             self._products.append(product)
@@ -74,11 +74,11 @@ class Tuner:
             self._clear(batch)
         self._primed = True
         if len(self._products) == self._moves:
-            with _one_thread():
+            with one_thread():
                 for work in batch:
                     work.slot.state["moving_squares"] = float(work.slot.state["squares"].sum())
-        if len(self._products) >= self._moves + max(_FEWEST_STILL, _STILL_SHARE * self._moves):
-            with _one_thread():
+        if len(self._products) >= self._window():
+            with one_thread():
                 self._note_noise(batch, temperature)
                 if len(self._visited) >= _FEWEST_VISITS:
                     self._adapt_friction(batch, temperature)
@@ -89,6 +89,27 @@ class Tuner:
                 for key in _SCRATCH:
                     del work.slot.state[key]
         return len(self._products) < self._moves
+
+    def measurements(self, batch: list[Work], num_data: float) -> list[jobs.Change]:
+        previous = self._products[-1] if self._products else 0.0
+        return [self._job(work, num_data, previous, self._weights) for work in batch]
+
+    def quiet_steps(self) -> tuple[int, bool]:
+        """How many steps from now need only `measurements`, and whether the weights move in them."""
+        moving = len(self._products) < self._moves
+        return self._primed * ((self._moves if moving else self._window()) - len(self._products) - 1), moving
+
+    def visits_in(self, steps: int) -> range:
+        return multiples(_STEPS_BETWEEN_VISITS, self._steps, steps * self._tunes_friction)
+
+    def observe_leap(self, batch: list[Work], log: Log) -> None:
+        """After quiet steps, whose first jobs were the `measurements`."""
+        if places := [log.places[step] for step in self.visits_in(log.steps)]:
+            sizes = [work.weights.numel() for work in batch]
+            columns = _some(batch, list(torch.arange(sum(sizes)).split(sizes))).long().numpy()
+            self._visited += torch.from_numpy(log.tape[places, 0][:, columns].astype(np.float64)).unbind()
+        self._products += log.sums[:, : len(batch)].sum(1).tolist()
+        self._steps += log.steps
 
     def restart_window(self) -> None:
         """After a jump in the weights or the prior, which is not a change that a step made."""
@@ -111,6 +132,9 @@ class Tuner:
             state["friction"],
             list(state["visited"]),
         )
+
+    def _window(self) -> int:
+        return self._moves + math.ceil(max(_FEWEST_STILL, _STILL_SHARE * self._moves))
 
     def _job(self, work: Work, num_data: float, previous: float, weights: int) -> jobs.Change:
         slot = work.slot
@@ -197,9 +221,11 @@ class Tuner:
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """How torch rounds a sum depends on its thread count, and a run must not. Windows end rarely."""
-    threads = torch.get_num_threads()
+    if (threads := torch.get_num_threads()) == 1:
+        yield
+        return
     torch.set_num_threads(1)
     try:
         yield

@@ -45,8 +45,7 @@ class Chain:
                 self.step += 1
             else:
                 yield from self._steps_of_epoch(data)
-            regular = (epoch + 1) % math.ceil(plan.epochs / _MOST_REPORTS) == 0
-            if regular or self.step in (plan.batches, self.end, *plan.early_ends):
+            if self.step == self._next_report(epoch * plan.batches):
                 self._report(epoch + 1, validation)
             yield True
 
@@ -72,6 +71,12 @@ class Chain:
         self.step, self.history = state["step"], state["history"]
         self._nll_sum, self._nll_rows = state["nll"]
         self._resumed_generators = state["generators"] if self.step % self._plan.batches else None
+
+    def _next_report(self, after: int) -> int:
+        plan = self._plan
+        spacing = math.ceil(plan.epochs / _MOST_REPORTS) * plan.batches
+        marks = (after // spacing + 1) * spacing, plan.batches, self.end, *plan.early_ends
+        return min(mark for mark in marks if mark > after)
 
     def _generators(self) -> list[torch.Generator]:
         """Those that shuffling and dropout draw on."""

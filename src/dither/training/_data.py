@@ -45,6 +45,10 @@ class Source:
         """What a checkpoint remembers of the data."""
         return f"{self.rows} rows"
 
+    def in_memory(self) -> Batch | None:
+        """All the rows, if they are plain tensors. Not a copy."""
+        return None
+
     def _take(self, index: slice | Tensor) -> Batch:
         raise NotImplementedError
 
@@ -56,6 +60,9 @@ class _Tensors(Source):
 
     def identity(self) -> str:
         return fingerprint(self._x.tensors() | {"y": self._y})
+
+    def in_memory(self) -> Batch | None:
+        return self._x, self._y
 
     def _take(self, index: slice | Tensor) -> Batch:
         x = self._x if isinstance(index, slice) and index == slice(0, self.rows) else self._x.take(index)

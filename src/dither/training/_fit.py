@@ -36,6 +36,7 @@ def fit(
     validation: Any = None,
     checkpoint: PathLike | None = None,
     start: Posterior | None = None,
+    compiled: bool | None = None,
     progress: bool = True,
     seed: int | None = None,
     **options: Any,
@@ -59,6 +60,8 @@ def fit(
         validation: Held-out data, scored as training goes. It never chooses or stops anything.
         checkpoint: A file to save progress in. The same call again resumes from it.
         start: A posterior whose weights to go on from.
+        compiled: Whether to run whole steps in the compiled loop for small dense networks, with the chains
+            side by side. By default it is used wherever it can be; True says why if it cannot.
         progress: Show a bar on standard error.
         seed: Decides all that is random. By default it comes from torch's generator.
         **options: The optimizer's own keywords, and `draws_per_step` for "bbb".
@@ -73,6 +76,8 @@ def fit(
         likelihood = start._likelihood
     likelihood = likelihoods._resolve(likelihood)
     _checks.one_of("method", method, METHODS)
+    if not (compiled is None or isinstance(compiled, bool)):
+        raise InputError(f"compiled must be True, False or None, got {compiled!r}.")
     store = None if checkpoint is None else Checkpoint(checkpoint)
     saved = None if store is None else store.saved
     if seed is None:
@@ -98,6 +103,8 @@ def fit(
             chains=chains,
             options=options,
         )
+        if compiled is not False:
+            run.compile(plan, source, required=compiled is True)
         if store is not None:
             store.belongs_to(run.identity(plan, source))
         posterior = run.carry_out(plan, source, held_out, store, progress=progress)

@@ -2,15 +2,15 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dither import _checks
 from dither.diagnostics._verdict import effective_draws, wanted_draws
-from dither.errors import StateError
+from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
 from dither.optim._base import describe
 from dither.posterior import _file
@@ -20,10 +20,13 @@ from dither.posterior._network import MODEL, Network, fingerprint, prefixed
 from dither.posterior._posterior import Posterior
 from dither.training._chain import Chain
 from dither.training._checkpoint import Checkpoint, deferred_interrupt
+from dither.training._compiled_chain import CompiledChain
 from dither.training._data import Source
+from dither.training._dense import NotDense, rows_of
 from dither.training._plan import METHODS, Plan
-from dither.training._progress import progress_bar
+from dither.training._progress import Update, progress_bar
 from dither.training._start import continue_from, scatter, working_copy
+from dither.training._threads import run_together
 
 _SCATTER_AROUND_TRAINED_WEIGHTS = 0.05
 # One chain's estimate of its effective size is rough, so it must promise more than is needed.
@@ -31,8 +34,6 @@ _MARGIN = 2.5
 
 
 class Run:
-    """The chains of one call, run one after another."""
-
     def __init__(
         self,
         model: nn.Module,
@@ -57,9 +58,19 @@ class Run:
         self.origin: Values = {
             name: means.get(name, value) for name, value in model.named_parameters() if name in names
         }
+        self._rows: tuple[Tensor, Tensor] | None = None  # for the compiled loop
         self._finished: list[Component] = []
         self._history: list[dict[str, float]] = []
         self._evidence: list[dict[str, Any]] = []
+
+    def compile(self, plan: Plan, source: Source, *, required: bool) -> None:
+        """Has the chains use the compiled loop, if the fit qualifies."""
+        groups = [group | {"prior": group.get("prior") or self._prior} for group in self._groups]
+        try:
+            self._rows = rows_of(source, self._model, self._likelihood, groups, plan)
+        except NotDense as cause:
+            if required:
+                raise InputError(f"compiled=True cannot be used here: {cause}.") from None
 
     def identity(self, plan: Plan, source: Source) -> dict[str, Any]:
         frozen = {name: value for name, value in self._model.named_parameters() if name not in self.origin}
@@ -87,41 +98,70 @@ class Run:
         *,
         progress: bool,
     ) -> Posterior:
+        with progress_bar(plan.method, plan.chains * plan.steps, enabled=progress) as show:
+            if self._rows is not None and store is None:
+                chains = self._side_by_side(plan, source, validation, show)
+            else:
+                chains = self._in_turn(plan, source, validation, show, store)
+            for chain in chains:
+                last = self._posterior(chain)
+                self._finished += last._components
+                self._history += chain.history
+                self._evidence += last._record["evidence"]
+
+        chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
+        record = {
+            "settings": last.settings | chosen | {"compiled": self._rows is not None},
+            "history": self._history,
+            "evidence": self._evidence,
+            "target_shape": list(source.head(1)[1].shape[1:]),
+        }
+        return Posterior(last._network, last._likelihood, self._finished, record)
+
+    def _in_turn(
+        self, plan: Plan, source: Source, validation: Source | None, show: Update, store: Checkpoint | None
+    ) -> Iterator[Chain]:
+        """Yields each chain as it ends."""
         chain = (
-            self._resume(plan, store.saved) if store and store.saved else self._new_chain(plan, plan.steps)
+            self._resume(plan, store.saved) if store and store.saved else self._new_chain(plan, 0, plan.steps)
         )
-        with (
-            progress_bar(plan.method, plan.chains * plan.steps, enabled=progress) as show,
-            deferred_interrupt(enabled=store is not None) as interrupt,
-        ):
+        with deferred_interrupt(enabled=store is not None) as interrupt:
             while True:
                 for epoch_ended in chain.run(source, validation):
                     if chain.index == 0 and chain.step in plan.early_ends and _has_mixed(chain, plan, source):
                         chain.end = chain.step
                     ended = chain.step == chain.end
-                    if ended or chain.step % 16 == 0:
+                    if ended or epoch_ended or chain.step % 16 == 0:
                         done = chain.index * plan.steps + chain.step * plan.steps // chain.end
                         show(done, chain.history[-1] if chain.history else {})
                     if store and (interrupt.is_set() or ended or store.is_due(epoch_ended=epoch_ended)):
                         store.write(self._state(plan, chain))
                     if interrupt.is_set():
                         raise KeyboardInterrupt
-                last = self._posterior(chain)
-                self._finished += last._components
-                self._history += chain.history
-                self._evidence += last._record["evidence"]
-                if len(self._finished) == plan.chains:
-                    break
-                chain = self._new_chain(plan, chain.end)
+                yield chain
+                if chain.index + 1 == plan.chains:
+                    return
+                chain = self._new_chain(plan, chain.index + 1, chain.end)
 
-        chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
-        record = {
-            "settings": last.settings | chosen,
-            "history": self._history,
-            "evidence": self._evidence,
-            "target_shape": list(source.head(1)[1].shape[1:]),
-        }
-        return Posterior(last._network, last._likelihood, self._finished, record)
+    def _side_by_side(
+        self, plan: Plan, source: Source, validation: Source | None, show: Update
+    ) -> Iterator[Chain]:
+        """Gives the same chains as `_in_turn`."""
+        chains = [self._new_chain(plan, index, plan.steps) for index in range(plan.chains)]
+
+        def watch() -> None:
+            show(sum(chain.step for chain in chains), chains[0].history[-1] if chains[0].history else {})
+
+        for end in (*plan.early_ends, plan.steps):
+            for chain in chains:
+                chain.end = end
+            # A DataLoader cannot be read by several threads.
+            alone = validation is not None and validation.in_memory() is None
+            run_together([chain.run(source, validation) for chain in chains], watch, alone=alone)
+            if end == plan.steps or _has_mixed(chains[0], plan, source):
+                break
+        show(plan.chains * plan.steps, chains[0].history[-1])
+        yield from chains
 
     def _posterior(self, chain: Chain) -> Posterior:
         """Weights that came from `start` and stayed frozen belong to the chain, not to the caller's model."""
@@ -135,8 +175,7 @@ class Run:
         network = Network(chain.module, [*own._network.trained, *inherited])
         return Posterior(network, own._likelihood, components, own._record)
 
-    def _new_chain(self, plan: Plan, end: int) -> Chain:
-        index = len(self._finished)
+    def _new_chain(self, plan: Plan, index: int, end: int) -> Chain:
         seed = derive_key(self._seed, index)
         module = working_copy(self._model, self.origin)
         # If the likelihood is part of the model, so is its copy.
@@ -155,7 +194,8 @@ class Run:
         if index >= (1 if self._start is None else len(self._start._components)):
             torch.default_generator.manual_seed(derive_key(seed))
             scatter([tensors[name] for name in self.origin], self._scatter)
-        return Chain(index, seed, module, optimizer, plan, end)
+        arguments = index, seed, module, optimizer, plan, end
+        return Chain(*arguments) if self._rows is None else CompiledChain(self._rows, *arguments)
 
     def _state(self, plan: Plan, chain: Chain) -> dict[str, Any]:
         return {
@@ -172,7 +212,7 @@ class Run:
         self._finished = [_file.rebuild_component(chain, "checkpoint", family) for chain in saved["finished"]]
         self._evidence = saved["evidence"]
         self._history, self.origin = saved["history"], self.origin | saved["origin"]
-        chain = self._new_chain(plan, saved["chain"]["end"])
+        chain = self._new_chain(plan, len(self._finished), saved["chain"]["end"])
         chain.load(saved.pop("chain"))
         return chain
 

@@ -38,6 +38,6 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: str) ->
 
 @functools.cache
 def _source_digest() -> str:
-    folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), *folder.parent.glob("_jobs.py")]
+    kernels = Path(__file__).parents[1]
+    sources = [*sorted(kernels.rglob("*.py")), *kernels.parent.glob("likelihoods.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

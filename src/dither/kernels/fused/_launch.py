@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 def launch(jobs: Sequence[Any]) -> list[float]:
     """The jobs are of one type and dtype. Returns the sum that each reports."""
     job_type: Any = type(jobs[0])
-    kernel = _kernel(job_type, jobs[0].weights.dtype).address
+    kernel = rule_kernel(job_type, jobs[0].weights.dtype).address
     table, weights = pack(jobs)
     torch_threads = torch.get_num_threads()
     threads = min(torch_threads, _MOST_THREADS, weights // _WEIGHTS_PER_THREAD)
@@ -59,11 +59,16 @@ def _on_fewer_threads(kernel: int, table: Any, threads: int) -> list[float]:
 
 
 @functools.cache
-def _kernel(job_type: type, dtype: torch.dtype) -> Any:
-    row = types.CPointer(numba.from_dtype(record_type(job_type)))
-    real = _REALS[dtype]
+def rule_kernel(job_type: type, dtype: torch.dtype) -> Any:
+    return block_kernel(RULES[job_type], record_type(job_type), dtype)
+
+
+@functools.cache
+def block_kernel(function: Any, record: np.dtype[Any], dtype: torch.dtype) -> Any:
+    """The function, compiled so that `call_kernel` can call its `address`."""
+    row, real = types.CPointer(numba.from_dtype(record)), _REALS[dtype]
     signature = types.float64(row, types.int64, types.int64, types.CPointer(real))
-    return compile_cached(functools.partial(numba.cfunc, signature, **OPTIONS), RULES[job_type], str(real))
+    return compile_cached(functools.partial(numba.cfunc, signature, **OPTIONS), function, str(real))
 
 
 @functools.cache

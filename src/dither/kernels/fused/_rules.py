@@ -34,7 +34,7 @@ def _workspace(scratch: Any, index: int) -> Any:
 
 
 @reduction
-def _dot(values: Any, others: Any, count: int) -> Any:
+def sum_of_products(values: Any, others: Any, count: int) -> Any:
     total = values.dtype.type(0)
     for i in range(count):
         total += values[i] * others[i]
@@ -160,7 +160,7 @@ def _step_length(job: Any, start: int, count: int, scratch: Any) -> Any:
 def scan(row: Any, start: int, count: int, scratch: Any) -> float:
     job = carray(row, 1)[0]
     values = _block(job.weights, start, count, scratch)
-    return _dot(values, values, count)
+    return sum_of_products(values, values, count)
 
 
 def fill(row: Any, start: int, count: int, scratch: Any) -> float:
@@ -201,7 +201,7 @@ def langevin(row: Any, start: int, count: int, scratch: Any) -> float:
         move = velocity
     for i in range(count):
         weights[i] = flushed(weights[i] + move[i])
-    return _dot(move, move, count)
+    return sum_of_products(move, move, count)
 
 
 def preconditioned(row: Any, start: int, count: int, scratch: Any) -> float:
@@ -220,7 +220,7 @@ def preconditioned(row: Any, start: int, count: int, scratch: Any) -> float:
         moving = kept * momentum[i] + (noise_std * noise[i] - force * length[i] * kick[i])
         momentum[i] = moving
         weights[i] += stretch * length[i] * moving
-    return _dot(momentum, momentum, count)
+    return sum_of_products(momentum, momentum, count)
 
 
 def change(row: Any, start: int, count: int, scratch: Any) -> float:
@@ -242,7 +242,7 @@ def change(row: Any, start: int, count: int, scratch: Any) -> float:
         z = flushed(length[i] * num_data * (drift[i] - last[i]))
         moved[i], last[i] = z, drift[i]
         squares[i] += z * z
-    return _dot(moved, _block(job.probe, start, count, scratch), count)
+    return sum_of_products(moved, _block(job.probe, start, count, scratch), count)
 
 
 def draw(row: Any, start: int, count: int, scratch: Any) -> float:

@@ -24,29 +24,62 @@ def pack(jobs: Sequence[Any]) -> tuple[np.ndarray, int]:
     Addresses are read afresh each time, since `.to()` and `share_memory()` move a tensor.
     """
     job_type: Any = type(jobs[0])
-    layout, nested, tensors = _layout(job_type)
+    layout = _layout(job_type)[0]
     table, weights = np.empty((len(jobs), layout.size // 8), np.int64), 0
     for index, job in enumerate(jobs):
-        row = list(job)
-        for position in nested:
-            row[position : position + 1] = row[position]
-        size, dtype = job.weights.numel(), job.weights.dtype
-        for position in tensors:
-            tensor = row[position]
-            if tensor is None:
-                row[position] = 0
-            elif tensor.numel() == size and tensor.dtype is dtype and tensor.is_cpu:
-                row[position] = tensor.data_ptr()
-            else:
-                # The kernel would read or write past the end of it.
-                raise StateError(
-                    f"The optimizer's {_columns(type(job))[position][0]!r} tensor ({tensor.numel()} "
-                    f"{tensor.dtype} on {tensor.device}) no longer matches its parameter ({size} {dtype} "
-                    "on the CPU). Build a new optimizer."
-                )
-        layout.pack_into(table.data, index * layout.size, size, *row)
+        size = job.weights.numel()
+        layout.pack_into(table.data, index * layout.size, size, *_row(job))
         weights += size
     return table, weights
+
+
+def pack_steps(jobs: Sequence[Any], steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For jobs of any types, in which a number may be an array with an entry for each step.
+
+    Returns the table, the places in it (flattened) of those numbers, and their bits for each step.
+    """
+    job_types: list[Any] = [type(job) for job in jobs]
+    width = max((record_type(job_type).itemsize // 8 for job_type in job_types), default=1)
+    table, places, series = np.zeros((len(jobs), width), np.int64), [], []
+    for index, job in enumerate(jobs):
+        layout, row = _layout(job_types[index])[0], _row(job)
+        for position, dtype in _numbers(job_types[index]):
+            if type(row[position]) is np.ndarray:
+                places.append(index * width + 1 + position)
+                series.append(row[position].astype(dtype, copy=False).view(np.int64))
+                row[position] = 0
+        layout.pack_into(table.data, 8 * index * width, job.weights.numel(), *row)
+    patches = np.stack(series, axis=1) if series else np.empty((steps, 0), np.int64)
+    return table, np.array(places, np.int64), patches
+
+
+def _row(job: Any) -> list[Any]:
+    job_type: Any = type(job)
+    _, nested, tensors = _layout(job_type)
+    row = list(job)
+    for position in nested:
+        row[position : position + 1] = row[position]
+    size, dtype = job.weights.numel(), job.weights.dtype
+    for position in tensors:
+        tensor = row[position]
+        if tensor is None:
+            row[position] = 0
+        elif tensor.numel() == size and tensor.dtype is dtype and tensor.is_cpu:
+            row[position] = tensor.data_ptr()
+        else:
+            # The kernel would read or write past the end of it.
+            raise StateError(
+                f"The optimizer's {_columns(type(job))[position][0]!r} tensor ({tensor.numel()} "
+                f"{tensor.dtype} on {tensor.device}) no longer matches its parameter ({size} {dtype} "
+                "on the CPU). Build a new optimizer."
+            )
+    return row
+
+
+@functools.cache
+def _numbers(job_type: type) -> list[tuple[int, type]]:
+    dtypes: dict[type, type] = {int: np.int64, float: np.float64}
+    return [(place, dtypes[kind]) for place, (_, kind) in enumerate(_columns(job_type)) if kind in dtypes]
 
 
 def _columns(job_type: type) -> list[tuple[str, Any]]:

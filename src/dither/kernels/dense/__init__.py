@@ -1,0 +1,1 @@
+"""Whole training steps of a small dense network, compiled: batch, forward, backward and update."""

@@ -1,0 +1,144 @@
+"""Lays a small dense network out for the compiled loop, and runs that."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from dither.kernels import _jobs as jobs
+from dither.kernels._dense_jobs import Layer, Log, Loss
+from dither.kernels.dense import _activations, _losses
+from dither.kernels.dense._products import ROW_GROUP, blocked_size
+from dither.kernels.dense._steps import DATA, LAYER, LOSS, TENSOR, TILE, take_steps
+from dither.kernels.fused._compile import OPTIONS, compile_cached
+from dither.kernels.fused._launch import block_kernel, rule_kernel
+from dither.kernels.fused._philox import BLOCK
+from dither.kernels.fused._rules import WORKSPACE_BLOCKS
+from dither.kernels.fused._table import pack_steps, record_type
+
+_CACHE_LINE = 64
+_LAST_PRODUCT = record_type(jobs.Change).fields["last_product"][1] // 8  # type: ignore[index]
+
+
+class DenseLoop:
+    """All tensors are contiguous float32 on the CPU, and must stay where they are.
+
+    Each of `trained` gets a `.grad` that the loop writes to. A call releases the GIL.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        loss: Loss,
+        trained: Sequence[Tensor],
+        data: tuple[Tensor, Tensor],
+        batches: int,
+        key: int,
+    ) -> None:
+        self._kept: list[Any] = [data]
+        self._gradients: dict[int, Tensor] = {}
+        self._layers = np.array([self._layer_record(layer) for layer in layers], LAYER)
+        self._loss = np.array([self._loss_record(loss)], LOSS)
+        self._data = np.array([self._data_record(*data, batches, key)], DATA)
+        self._order = np.arange(len(data[0]))
+        self._tensors = np.array([(self._address(t), self._gradient(t), t.numel()) for t in trained], TENSOR)
+        self._trained = list(trained)
+        self._take_steps = _compiled()
+        self._nll, self._rows = 0.0, 0
+
+    def run(
+        self, first_step: int, steps: int, queue: Sequence[Any], longest: float, taped: Collection[int] = ()
+    ) -> Log:
+        """Takes the gradient on each step's batch and carries out the jobs, whose numbers may be arrays
+        with an entry for each step. It stops before a step whose gradient is not shorter than `longest`.
+
+        `taped` counts steps from the first. It may include `steps`, for the weights at the end.
+        """
+        table, places, patches = pack_steps(queue, steps)
+        kinds: list[Any] = [type(job) for job in queue]
+        kernels = np.array([rule_kernel(kind, torch.float32).address for kind in kinds], np.int64)
+        carried = np.array([_LAST_PRODUCT * (kind is jobs.Change) for kind in kinds], np.int64)
+        wanted, tensors = sorted(set(taped)), len(self._tensors)
+        tape = np.empty((len(wanted), 2, self._tensors["size"].sum()), np.float32)
+        log = np.empty((steps, 2 + tensors + len(queue)))
+        network = self._layers, self._loss, self._data, self._order, self._tensors
+        work = kernels, table, places, patches, carried
+        log = log[
+            : self._take_steps(*network, first_step, longest, *work, np.array(wanted, np.int64), tape, log)
+        ]
+        nll, rows = log[:, :2].sum(0).tolist()
+        self._nll, self._rows = self._nll + nll, self._rows + int(rows)
+        places_on_tape = {step: place for place, step in enumerate(wanted) if step <= len(log)}
+        return Log(np.sqrt(log[:, 2 : 2 + tensors]), log[:, 2 + tensors :], places_on_tape, tape)
+
+    def attach_gradients(self) -> None:
+        for tensor in self._trained:
+            tensor.grad = self._gradients[id(tensor)]
+
+    def take_nll(self) -> tuple[float, int]:
+        """The total NLL since the last call, and the number of rows in it."""
+        found, self._nll, self._rows = (self._nll, self._rows), 0.0, 0
+        return found
+
+    def _zeros(self, count: int) -> int:
+        """The address of new floats that start a cache line."""
+        values = np.zeros(count + _CACHE_LINE // 4, np.float32)
+        self._kept.append(values)
+        return values.ctypes.data + -values.ctypes.data % _CACHE_LINE
+
+    def _address(self, tensor: Tensor) -> int:
+        self._kept.append(tensor.detach())
+        return tensor.data_ptr()
+
+    def _gradient(self, tensor: Tensor) -> int:
+        return self._gradients.setdefault(id(tensor), torch.zeros_like(tensor)).data_ptr()
+
+    def _layer_record(self, layer: Layer) -> tuple[Any, ...]:
+        outputs, inputs = layer.weight.shape
+        bias = layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
+        self._kept.append(bias)
+        kernel = layer.activation and block_kernel(
+            getattr(_activations, layer.activation), LAYER, torch.float32
+        )
+        return (
+            *(inputs, outputs, self._address(layer.weight), self._address(bias)),
+            *(self._gradient(layer.weight), self._gradient(bias)),
+            *(self._zeros(outputs * TILE), self._zeros(outputs * TILE)),
+            *(self._zeros(blocked_size(inputs, outputs)), self._zeros(outputs + 8)),
+            *(kernel.address if kernel else 0, layer.constant),
+        )
+
+    def _loss_record(self, loss: Loss) -> tuple[Any, ...]:
+        last, learned = self._layers[-1], loss.parameter
+        own = (
+            (0, 0, 0)
+            if learned is None
+            else (self._address(learned), self._gradient(learned), learned.numel())
+        )
+        kernel = block_kernel(getattr(_losses, loss.name), LOSS, torch.float32).address
+        return kernel, last["outputs"], last["values"], 0, last["slopes"], *own, loss.spread, loss.df, 0.0
+
+    def _data_record(self, x: Tensor, y: Tensor, batches: int, key: int) -> tuple[int, ...]:
+        (rows, inputs), targets = x.shape, y.shape[1]
+        tiles = self._zeros((-(-rows // batches) + ROW_GROUP) * (inputs + targets))
+        scratch = self._zeros(WORKSPACE_BLOCKS * BLOCK)
+        return x.data_ptr(), y.data_ptr(), rows, inputs, targets, batches, key, tiles, -1, -1, scratch
+
+
+@functools.cache
+def _compiled() -> Any:
+    layer, loss, data, tensor = (numba.from_dtype(record)[::1] for record in (LAYER, LOSS, DATA, TENSOR))
+    words, table = types.int64[::1], types.int64[:, ::1]
+    signature = types.int64(
+        *(layer, loss, data, words, tensor, types.int64, types.float64),
+        *(words, table, words, table, words),
+        *(words, types.float32[:, :, ::1], types.float64[:, ::1]),
+    )
+    return compile_cached(
+        functools.partial(numba.njit, signature, nogil=True, **OPTIONS), take_steps, "dense"
+    )

@@ -1,0 +1,210 @@
+"""The likelihoods of `dither.likelihoods`, with their derivatives.
+
+Each has the signature of a fused rule, and `row` is a `LOSS`. It sees `count` rows, in arrays that have
+`stride` places for each output. It writes the derivatives of the batch's mean NLL by the outputs, adds to
+those by its own parameter, and returns the rows' total NLL. `scratch` has room for three outputs.
+"""
+
+import math
+from typing import Any
+
+from numba import carray
+from numba import float32 as f32
+
+from dither.kernels.dense._activations import keeping_nan
+from dither.kernels.dense._vectors import floats
+from dither.kernels.fused._compile import helper, reduction
+from dither.kernels.fused._elementary import HALF, ONE, ZERO, exp_of_size, flushed, log32, softplus_parts
+from dither.kernels.fused._intrinsics import interleave_loops_above
+from dither.likelihoods import _DF_FLOOR, _DF_SPAN, _LEAST_DISPERSION, _LOG_ROOT_TWO_PI
+
+
+@reduction
+def _sum(values: Any, start: int, count: int) -> Any:
+    total = ZERO
+    for i in range(count):
+        total += values[start + i]
+    return total
+
+
+@helper
+def _column(loss: Any, index: int, stride: int) -> Any:
+    """One output, its target and its errors."""
+    offset = 4 * index * stride
+    return floats(loss.outputs + offset), floats(loss.targets + offset), floats(loss.errors + offset)
+
+
+@helper
+def _log_spread(loss: Any, index: int) -> float:
+    return float(floats(loss.parameter)[index]) if loss.parameter else math.log(loss.spread)
+
+
+@helper
+def _add_to_gradient(loss: Any, index: int, total: float) -> None:
+    if loss.parameter:
+        floats(loss.gradient)[index] += f32(loss.share * total)
+
+
+@helper
+def _digamma(x: float) -> float:
+    shift = 0.0
+    while x < 8:
+        shift, x = shift + 1 / x, x + 1
+    s = 1 / (x * x)
+    return math.log(x) - 0.5 / x - s * (1 / 12 - s * (1 / 120 - s * (1 / 252 - s / 240))) - shift
+
+
+@helper
+def _student_constant(df: float) -> float:
+    return math.lgamma(df / 2) - math.lgamma((df + 1) / 2) + 0.5 * math.log(df * math.pi)
+
+
+def categorical(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    labels, share = floats(loss.targets), f32(loss.share)
+    for i in range(count):
+        scratch[i], scratch[stride + i], scratch[2 * stride + i] = floats(loss.outputs)[i], ZERO, ZERO
+    for index in range(1, loss.width):
+        logits = _column(loss, index, stride)[0]
+        for i in range(count):
+            scratch[i] = logits[i] if logits[i] > scratch[i] else scratch[i]
+    for index in range(loss.width):
+        logits, _, errors = _column(loss, index, stride)
+        for i in range(count):
+            below = scratch[i] - logits[i]
+            errors[i] = exp_of_size(below, -ONE, ZERO)
+            scratch[stride + i] += errors[i]
+            scratch[2 * stride + i] += below if labels[i] == f32(index) else keeping_nan(ZERO, below)
+    for i in range(count):
+        scratch[i] = share / scratch[stride + i]
+        scratch[2 * stride + i] += log32(scratch[stride + i])
+    for index in range(loss.width):
+        errors = _column(loss, index, stride)[2]
+        for i in range(count):
+            errors[i] = flushed(errors[i] * scratch[i] - (share if labels[i] == f32(index) else ZERO))
+    return _sum(scratch, 2 * stride, count)
+
+
+def bernoulli(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    share, total = f32(loss.share), 0.0
+    for index in range(loss.width):
+        logits, labels, errors = _column(loss, index, stride)
+        for i in range(count):
+            sign = ONE - labels[i] - labels[i]
+            nll, ratio = softplus_parts(sign * logits[i])
+            scratch[i], errors[i] = keeping_nan(nll, logits[i]), flushed(share * sign * nll * ratio)
+        total += _sum(scratch, 0, count)
+    interleave_loops_above()
+    return total
+
+
+def gaussian(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    total = 0.0
+    for index in range(loss.width):
+        means, targets, errors = _column(loss, index, stride)
+        log_std = _log_spread(loss, index)
+        inverse = f32(math.exp(-log_std))
+        factor = f32(loss.share) * inverse
+        for i in range(count):
+            z = (means[i] - targets[i]) * inverse
+            scratch[i], errors[i] = z * z, factor * z
+        squares = _sum(scratch, 0, count)
+        _add_to_gradient(loss, index, count - squares)
+        total += 0.5 * squares + count * (log_std + _LOG_ROOT_TWO_PI)
+    return total
+
+
+def student_t(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    df, total = f32(loss.df), 0.0
+    for index in range(loss.width):
+        centers, targets, errors = _column(loss, index, stride)
+        log_scale = _log_spread(loss, index)
+        inverse = f32(math.exp(-log_scale))
+        factor = f32(loss.share) * inverse
+        for i in range(count):
+            z = (centers[i] - targets[i]) * inverse
+            pull = (df + ONE) * z / (df + z * z)
+            scratch[i], scratch[stride + i], errors[i] = _log1p(z * z / df), pull * z, factor * pull
+        _add_to_gradient(loss, index, count - _sum(scratch, stride, count))
+        total += (df + 1) / 2 * _sum(scratch, 0, count) + count * (log_scale + _student_constant(loss.df))
+    return total
+
+
+def negative_binomial(row: Any, stride: int, count: int, scratch: Any) -> float:
+    """In float64, as the likelihood itself is."""
+    loss = carray(row, 1)[0]
+    total = 0.0
+    for index in range(loss.width):
+        log_means, targets, errors = _column(loss, index, stride)
+        log_dispersion = max(_log_spread(loss, index), math.log(_LEAST_DISPERSION))
+        size, by_dispersion = math.exp(-log_dispersion), 0.0
+        log_gamma, digamma = math.lgamma(size), _digamma(size)
+        for i in range(count):
+            y, logit = float(targets[i]), log_means[i] + log_dispersion
+            log_odds_sum = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
+            by_logit = (size + y) * math.exp(logit - log_odds_sum) - y
+            errors[i] = f32(loss.share * by_logit)
+            by_dispersion += by_logit - size * (log_odds_sum + digamma - _digamma(size + y))
+            total += (
+                (size + y) * log_odds_sum - y * logit + log_gamma + math.lgamma(y + 1) - math.lgamma(size + y)
+            )
+        if log_dispersion > math.log(_LEAST_DISPERSION):
+            _add_to_gradient(loss, index, by_dispersion)
+    return total
+
+
+def heteroscedastic(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    share, floor, total = f32(loss.share), f32(loss.spread), 0.0
+    for index in range(loss.width // 2):
+        means, targets, errors = _column(loss, index, stride)
+        levels, _, level_errors = _column(loss, loss.width // 2 + index, stride)
+        for i in range(count):
+            soft, ratio = softplus_parts(levels[i])
+            inverse = ONE / keeping_nan(soft + floor, levels[i])
+            z = (means[i] - targets[i]) * inverse
+            errors[i], level_errors[i] = share * inverse * z, share * (soft * inverse) * ratio * (ONE - z * z)
+            scratch[i] = HALF * z * z + log32(soft + floor)
+        total += _sum(scratch, 0, count) + count * _LOG_ROOT_TWO_PI
+    interleave_loops_above()
+    return total
+
+
+def heteroscedastic_t(row: Any, stride: int, count: int, scratch: Any) -> float:
+    loss = carray(row, 1)[0]
+    exact_df = _DF_FLOOR + _DF_SPAN * math.exp(floats(loss.parameter)[0]) if loss.parameter else loss.df
+    share, floor, df = f32(loss.share), f32(loss.spread), f32(exact_df)
+    log_scales = log_tails = pulls = 0.0
+    for index in range(loss.width // 2):
+        centers, targets, errors = _column(loss, index, stride)
+        levels, _, level_errors = _column(loss, loss.width // 2 + index, stride)
+        for i in range(count):
+            soft, ratio = softplus_parts(levels[i])
+            scratch[i], level_errors[i] = keeping_nan(soft + floor, levels[i]), soft * ratio
+        for i in range(count):
+            inverse = ONE / scratch[i]
+            z = (centers[i] - targets[i]) * inverse
+            pull = (df + ONE) * z / (df + z * z)
+            errors[i] = share * inverse * pull
+            level_errors[i] *= share * inverse * (ONE - pull * z)
+            scratch[stride + i], scratch[2 * stride + i] = z * z / df, pull * z
+        for i in range(count):
+            scratch[i], scratch[stride + i] = log32(scratch[i]), _log1p(scratch[stride + i])
+        log_scales, log_tails = log_scales + _sum(scratch, 0, count), log_tails + _sum(scratch, stride, count)
+        pulls += _sum(scratch, 2 * stride, count)
+    terms = count * (loss.width // 2)
+    by_constant = _digamma(exact_df / 2) - _digamma((exact_df + 1) / 2) + 1 / exact_df
+    _add_to_gradient(
+        loss, 0, (exact_df - _DF_FLOOR) / 2 * (terms * by_constant + log_tails - pulls / exact_df)
+    )
+    return log_scales + (exact_df + 1) / 2 * log_tails + terms * _student_constant(exact_df)
+
+
+@helper
+def _log1p(x: Any) -> Any:
+    """The second term restores what the sum rounded away, which a large df would magnify."""
+    total = ONE + x
+    return log32(total) + (x - (total - ONE)) / total

@@ -1,0 +1,66 @@
+"""A chain whose steps are taken by the compiled loop, many at a time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dither.kernels._noise import derive_key
+from dither.training._chain import Chain
+from dither.training._data import Source
+from dither.training._dense import layers_of, loss_of
+
+# Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
+_WORK_A_LEAP = 6e8
+_WORK_TO_UPDATE_A_WEIGHT = 40
+# A learned prior's scales move only between calls.
+_LONGEST_LEAP, _LONGEST_WITH_SCALES = 1000, 100
+_ORDER_STREAM = 2
+
+
+class CompiledChain(Chain):
+    """It draws nothing from torch's generators, so that several can run at once."""
+
+    def __init__(self, rows: tuple[Tensor, Tensor], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rows, plan = rows, self._plan
+        self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)))
+        weights = sum(tensor.numel() for tensor in self.module.parameters())
+        work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
+        longest = _LONGEST_WITH_SCALES if self.optimizer._learned_scales() else _LONGEST_LEAP
+        self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
+
+    def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
+        """Yields after each leap, with whether it ended an epoch."""
+        self._set_mode(training=True)
+        loop = self._loop
+        while self.step < self.end:
+            report = self._next_report(self.step)
+            leaps = -((self.step - report) // self._leap)
+            self.optimizer._take_steps(loop, -((self.step - report) // leaps))
+            nll, rows = loop.take_nll()
+            self.step = self.optimizer.steps
+            self._nll_sum, self._nll_rows = self._nll_sum + nll, self._nll_rows + rows
+            if self.step == report:
+                self._report(report // self._plan.batches, validation)
+            yield self.step % self._plan.batches == 0
+
+    @functools.cached_property
+    def _loop(self) -> Any:
+        """Made on first use, after a checkpoint has been loaded."""
+        from dither.kernels.dense._loop import DenseLoop
+
+        x, y = (part[:: max(len(part) // self._plan.batch_size, 1)] for part in self._rows)
+        if not self.step:
+            # A learned noise level takes its shape and its first value from a batch.
+            with torch.no_grad():
+                self.likelihood.nll(self.module(x), y)
+        trained = [slot.parameter for slot in self.optimizer._slots]
+        network = layers_of(self.module), loss_of(self.likelihood)
+        loop = DenseLoop(
+            *network, trained, self._rows, self._plan.batches, derive_key(self._seed, _ORDER_STREAM)
+        )
+        loop.attach_gradients()
+        return loop

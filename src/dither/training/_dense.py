@@ -1,0 +1,153 @@
+"""Tells whether a fit can use the compiled loop, and describes its network for that."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import likelihoods
+from dither.kernels._dense_jobs import Layer, Loss
+from dither.optim._bound_prior import is_built_in
+from dither.training._data import Source
+from dither.training._plan import Plan
+
+# Beyond this a step is mostly matrix products, which torch spreads over the cores.
+MOST_WEIGHTS = 100_000
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_NO_ACTIVATION = "leaky_relu", 1.0
+
+
+class NotDense(Exception):
+    """Says what keeps a fit out of the compiled loop."""
+
+
+def layers_of(module: nn.Module) -> list[Layer]:
+    layers: list[Layer] = []
+    for part in _parts(module):
+        if type(part) is nn.Linear:
+            if layers and layers[-1].activation is None:
+                layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *_NO_ACTIVATION)
+            layers.append(Layer(part.weight, part.bias))
+            continue
+        activation = _activation(part)
+        if not layers or layers[-1].activation:
+            raise NotDense(f"its {type(part).__name__} does not follow a Linear layer")
+        layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *activation)
+    if not layers or layers[-1].activation:
+        raise NotDense("the model does not end in a Linear layer")
+    return layers
+
+
+def loss_of(likelihood: Any) -> Loss:
+    name = next((name for name, kind in likelihoods._BY_NAME.items() if type(likelihood) is kind), None)
+    if name is None or _is_customised(likelihood) or not is_built_in(likelihood.prior):
+        raise NotDense("the likelihood is not one of dither's own")
+    given = likelihood._arguments()
+    spread = next((value for key, value in given.items() if key != "df"), None)
+    return Loss(name, next(likelihood.parameters(), None), spread or 0.0, given.get("df") or 0.0)
+
+
+def rows_of(
+    source: Source, model: nn.Module, likelihood: Any, groups: list[dict[str, Any]], plan: Plan
+) -> tuple[Tensor, Tensor]:
+    """The inputs and targets as float32 matrices. Raises `NotDense` unless the whole fit qualifies."""
+    _check_options(plan, groups)
+    layers = layers_of(model)
+    if any(_is_customised(part) for part in model.modules()):
+        raise NotDense("the model has hooks, or a replaced forward")
+    _check_weights(model, layers, loss_of(likelihood))
+    if (rows := source.in_memory()) is None:
+        raise NotDense("the data is not a pair of tensors")
+    arguments, y = rows
+    x = arguments.positional[0] if len(arguments.positional) == 1 and not arguments.named else None
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
+        raise NotDense("x is not one dense tensor of real numbers")
+    if x.shape[1:] != layers[0].weight.shape[1:]:
+        raise NotDense("x is not a matrix with a column for each of the first layer's inputs")
+    targets = _targets(likelihood, y, (len(y), len(layers[-1].weight)))
+    return x.to("cpu", torch.float32).contiguous(), targets.to("cpu", torch.float32).contiguous()
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module) is nn.Sequential:
+        for part in module:
+            yield from _parts(part)
+    elif type(module) is not nn.Identity:
+        yield module
+
+
+def _is_customised(module: nn.Module) -> bool:
+    shared = (getattr(nn.modules.module, f"_global_{hooks}", None) for hooks in _HOOKS)
+    own = (getattr(module, f"_{hooks}") for hooks in _HOOKS)
+    return any(shared) or any(own) or any(callable(value) for value in vars(module).values())
+
+
+def _activation(part: Any) -> tuple[str, float]:
+    kind = type(part)
+    if kind in (nn.ReLU, nn.LeakyReLU):
+        return "leaky_relu", getattr(part, "negative_slope", 0.0)
+    if kind is nn.ELU:
+        return "elu", part.alpha
+    standard = (kind is nn.GELU and part.approximate == "none") or (
+        kind is nn.Softplus and part.beta == 1 and part.threshold >= 20
+    )
+    if standard or kind in (nn.Tanh, nn.Sigmoid, nn.SiLU):
+        return kind.__name__.lower(), 0.0
+    raise NotDense(
+        f"the model has a {kind.__name__}, which is not a Sequential, a Linear or a known activation"
+    )
+
+
+def _check_options(plan: Plan, groups: list[dict[str, Any]]) -> None:
+    options, priors = plan.options, [group["prior"] for group in groups]
+    for present, cause in (
+        (plan.method == "hmc", 'method="hmc" is not a minibatch method'),
+        (not options.get("fused", True), "fused=False"),
+        ("max_grad_norm" in options, "max_grad_norm is set"),
+        (plan.draws_per_step > 1, "draws_per_step is above 1"),
+        (not isinstance(options.get("family", ""), str), "the family is a torch distribution"),
+        (
+            not all(prior is None or is_built_in(prior) for prior in priors),
+            "a prior is not from dither.priors",
+        ),
+        (
+            any(group.keys() - {"params", "prior", "name"} for group in groups),
+            "a group has settings besides its prior",
+        ),
+        (torch.is_autocast_enabled("cpu"), "autocast is on"),
+    ):
+        if present:
+            raise NotDense(cause)
+
+
+def _check_weights(model: nn.Module, layers: list[Layer], loss: Loss) -> None:
+    used = [tensor for layer in layers for tensor in layer[:2] if isinstance(tensor, Tensor)]
+    if sorted(map(id, used)) != sorted(map(id, model.parameters())) or list(model.buffers()):
+        raise NotDense("the model has tied or unused weights, or buffers")
+    if (weights := sum(tensor.numel() for tensor in used)) > MOST_WEIGHTS:
+        raise NotDense(f"the model has {weights:,} weights, above the limit of {MOST_WEIGHTS:,}")
+    for tensor in used if loss.parameter is None else [*used, loss.parameter]:
+        plain = type(tensor) is nn.Parameter and tensor.is_cpu and tensor.is_contiguous()
+        if not (plain and tensor.dtype is torch.float32):
+            raise NotDense("a weight is not a contiguous float32 parameter on the CPU")
+    inputs = layers[0].weight.shape[-1]
+    for layer in layers:
+        outputs = len(layer.weight)
+        fits = layer.weight.shape == (outputs, inputs) and (
+            layer.bias is None or layer.bias.shape == (outputs,)
+        )
+        if not (fits and inputs and outputs):
+            raise NotDense("the shapes of its layers do not fit together")
+        inputs = outputs
+
+
+def _targets(likelihood: Any, y: Tensor, outputs: tuple[int, int]) -> Tensor:
+    """Checked by the likelihood's own rules, which the general path applies batch by batch."""
+    rows, width = outputs
+    if type(likelihood) is likelihoods.Categorical:
+        likelihood._check_classes(torch.empty(0, width))
+        return likelihood._labels(y, outputs)[:, None]
+    if type(likelihood) in (likelihoods.Heteroscedastic, likelihoods.HeteroscedasticT):
+        width = likelihood.distribution(torch.empty(0, width)).batch_shape[1]
+    return likelihood._targets(y, (rows, width))

@@ -1,0 +1,136 @@
+"""The compiled loop's gradients against float64 autograd, and its batches."""
+
+import copy
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from torch import nn
+
+from dither import likelihoods
+from dither.kernels.dense._loop import DenseLoop
+from dither.training._dense import layers_of, loss_of
+
+ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU()]
+ACTIVATIONS += [nn.Softplus(), nn.Identity()]
+LIKELIHOODS = [
+    *(kind() for kind in likelihoods._BY_NAME.values()),
+    likelihoods.Gaussian(0.3),
+    likelihoods.StudentT(2.5, 0.4),
+    likelihoods.NegativeBinomial(0.2),
+    likelihoods.Heteroscedastic(0.1),
+    likelihoods.HeteroscedasticT(5.0, 0.1),
+]
+
+
+def network(widths, activation, bias=True):
+    layers = [nn.Linear(*pair, bias=bias) for pair in itertools.pairwise(widths)]
+    return nn.Sequential(*[part for layer in layers for part in (layer, activation)][:-1])
+
+
+def targets_for(likelihood, rows, outputs):
+    name = loss_of(likelihood).name
+    if name == "categorical":
+        return torch.randint(outputs, (rows, 1)).float()
+    if name in ("bernoulli", "negative_binomial"):
+        return torch.randint(2 if name == "bernoulli" else 30, (rows, outputs)).float()
+    return 2 * torch.randn(rows, outputs // 2 if name.startswith("hetero") else outputs)
+
+
+def loop_for(model, likelihood, x, y, batches=1, key=0):
+    trained = [*model.parameters(), *likelihood.parameters()]
+    loop = DenseLoop(layers_of(model), loss_of(likelihood), trained, (x, y), batches, key)
+    loop.attach_gradients()
+    return loop
+
+
+def check_against_autograd(model, likelihood, x):
+    likelihood = copy.deepcopy(likelihood)
+    y = targets_for(likelihood, len(x), model[-1].out_features)
+    with torch.no_grad():
+        likelihood.nll(model(x), y)
+        for parameter in likelihood.parameters():
+            parameter.add_(0.5 * torch.randn_like(parameter))
+    exact = copy.deepcopy(nn.ModuleList([model, likelihood])).double()
+    wanted = exact[1].nll(exact[0](x.double()), y.double())
+    wanted.backward()
+
+    loop = loop_for(model, likelihood, x, y)
+    log = loop.run(0, 2, [], math.inf)  # twice, so that nothing may be left over from the first
+
+    nll, rows = loop.take_nll()
+    # The kernels' logarithm is good to 2e-6, and float32 sums lose about as much.
+    assert nll / rows == pytest.approx(wanted.item(), rel=2e-5, abs=2e-5)
+    largest = max(float(parameter.grad.abs().max()) for parameter in exact.parameters())
+    found = [*model.parameters(), *likelihood.parameters()]
+    for own, reference, norm in zip(found, exact.parameters(), log.norms[1], strict=True):
+        torch.testing.assert_close(own.grad.double(), reference.grad, rtol=2e-5, atol=2e-5 * largest)
+        assert norm == pytest.approx(float(own.grad.double().norm()), rel=1e-5, abs=1e-18)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1.0, 40.0])
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_each_activation(activation, scale):
+    check_against_autograd(
+        network([5, 19, 7, 2], activation), likelihoods.Gaussian(), scale * torch.randn(70, 5)
+    )
+
+
+@pytest.mark.parametrize("scale", [1.0, 10.0])
+@pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=repr)
+def test_each_likelihood(likelihood, scale):
+    check_against_autograd(network([3, 9, 6], nn.SiLU()), likelihood, scale * torch.randn(150, 3))
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.integers(1, 21), min_size=2, max_size=5), st.integers(1, 500), st.booleans())
+def test_any_shape(widths, rows, bias):
+    torch.manual_seed(rows)
+    model = network(widths, nn.Tanh(), bias)
+    check_against_autograd(model, likelihoods.Gaussian(1.0), torch.randn(rows, widths[0]))
+
+
+def rows_in_batches(rows, batches, steps, key=0):
+    """With one-hot inputs and zero weights, the gradient shows which rows a batch had."""
+    model = nn.Linear(rows, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    loop = loop_for(model, likelihoods.Gaussian(1.0), torch.eye(rows), -torch.ones(rows, 1), batches, key)
+    return loop.run(steps.start, len(steps), [], math.inf, range(len(steps))).tape[:, 1]
+
+
+def test_an_epoch_has_each_row_once_in_nearly_equal_batches():
+    shares = rows_in_batches(47, 5, range(15))
+    taken = shares > 0
+    assert (taken.reshape(3, 5, 47).sum(1) == 1).all()
+    assert set(taken.sum(1)) == {9, 10}
+    np.testing.assert_allclose(shares.sum(1), 1, rtol=1e-6)
+    assert (taken[:5] != taken[5:10]).any()
+
+
+def test_a_batch_depends_only_on_the_key_and_the_step():
+    assert np.array_equal(rows_in_batches(47, 5, range(7, 15)), rows_in_batches(47, 5, range(15))[7:])
+    assert not np.array_equal(rows_in_batches(47, 5, range(5), key=1), rows_in_batches(47, 5, range(5)))
+
+
+def test_every_order_is_equally_likely():
+    orders = rows_in_batches(4, 4, range(4 * 4800)).argmax(1).reshape(-1, 4)
+    counts = np.unique(orders, axis=0, return_counts=True)[1]
+    assert len(counts) == 24
+    assert stats.chisquare(counts).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS[:7], ids=repr)
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.Tanh(), nn.Softplus()], ids=repr)
+@pytest.mark.parametrize("layer", [0, 2])
+def test_a_nan_weight_stops_the_loop(likelihood, activation, layer):
+    model, likelihood, x = network([3, 4, 2], activation), copy.deepcopy(likelihood), torch.randn(20, 3)
+    y = targets_for(likelihood, 20, 2)
+    with torch.no_grad():
+        likelihood.nll(model(x), y)
+        model[layer].weight[-1, 0] = math.nan
+    assert loop_for(model, likelihood, x, y).run(0, 3, [], 1e18).steps == 0
