@@ -114,14 +114,19 @@ class Hierarchical(_Centered):
         scale: A guess. Each standard deviation is half-Cauchy with this median, so a poor one costs little.
         per_input: Give each input feature its own standard deviation, in the model's first weight matrix
             or in the one named.
+        init_std: Where the standard deviations start. By default at `scale` or 1, whichever is larger.
+            A sampler keeps them from falling below a given one in the first half of burn-in.
     """
 
     scale: float = 1.0
     per_input: bool | str = field(default=False, kw_only=True)
+    init_std: float | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _checks.number("scale", self.scale, above=0, **_SCALES)
+        if self.init_std is not None:
+            _checks.number("init_std", self.init_std, above=0, **_SCALES)
 
 
 @dataclass(frozen=True)

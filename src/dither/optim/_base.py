@@ -274,8 +274,8 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         self._update(batch, *self._screen(batch))
         self._finish(batch)
 
-    def _prepare_leaps(self, steps: int) -> None:
-        """Before a run of at least this many steps is made in a compiled loop."""
+    def _prepare_leaps(self, steps: int, leap: int) -> None:
+        """Before a run of at least this many steps is made in a compiled loop, `leap` at a time."""
 
     @torch.no_grad()
     def _take_steps(self, loop: Loop, most: int) -> None:

@@ -308,7 +308,7 @@ class BayesByBackprop(PosteriorOptimizer):
             else:
                 scales.fit(state["mean"], softplus(state["rho"]))
 
-    def _prepare_leaps(self, steps: int) -> None:
+    def _prepare_leaps(self, steps: int, leap: int) -> None:
         # Only the later half of the trace is read.
         self._trace.stride = max(self._trace.stride, steps // (2 * READINGS))
 

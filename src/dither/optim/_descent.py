@@ -23,8 +23,8 @@ _RAMP = 0.05
 _NEAR = 0.25  # as a share of the centre's norm
 
 
-def descent_steps(burn_in: int) -> int:
-    return burn_in * 2 // 5
+def descent_steps(burn_in: int, most: float = math.inf) -> int:
+    return int(min(burn_in * 2 // 5, most))
 
 
 def peak_rate(batch: list[Work]) -> float:

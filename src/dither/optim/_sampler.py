@@ -22,7 +22,7 @@ from dither.optim._leap import READINGS, Ahead, Loop, first_change, multiples
 from dither.optim._recovery import Recovery
 from dither.optim._screen import DIVERGED, LARGEST_GRADIENT, LARGEST_WEIGHTS, Work, check_weights, refusal
 from dither.optim._thermometer import Thermometer
-from dither.optim._tuner import Tuner
+from dither.optim._tuner import PACES, Tuner
 from dither.schedules import Cyclical
 
 _FRICTION = 0.1
@@ -40,9 +40,13 @@ class Sampler(DrawingOptimizer):
         lr: float | Schedule | None,
         friction: float | None,
         gradient_variance: float,
+        pace: str,
         **shared: Any,
     ) -> None:
         self._tuned = lr is None
+        self._pace = _checks.one_of("pace", pace, PACES)
+        if not self._tuned and pace != "careful":
+            raise InputError(f"pace={pace!r} is for a sampler that tunes itself. Leave out lr.")
         if friction is not None or not self._tuned:
             friction = _checks.number(
                 "friction", _FRICTION if friction is None else friction, at_least=0, at_most=1
@@ -50,8 +54,9 @@ class Sampler(DrawingOptimizer):
         self._gradient_variance = _checks.number("gradient_variance", gradient_variance, at_least=0)
         super().__init__(model, defaults={"lr": 1.0 if lr is None else lr}, **shared)
         self._last_move = 0.0
-        self._tuned_for = self._num_data
-        self._tuner, self._recovery = Tuner(friction, fused=self._fused), Recovery()
+        self._descent_steps = descent_steps(self._burn_in, PACES[pace].longest_descent)
+        self._tuned_for, self._gibbs_stride = self._num_data, _STEPS_BETWEEN_GIBBS
+        self._tuner, self._recovery = Tuner(friction, PACES[pace], fused=self._fused), Recovery()
         stride = max(self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS)
         self._thermometer = Thermometer(stride)
         if self._tuned:
@@ -83,7 +88,7 @@ class Sampler(DrawingOptimizer):
 
     @property
     def _descending(self) -> bool:
-        return self._steps < descent_steps(self._burn_in)
+        return self._steps < self._descent_steps
 
     def _step(self) -> None:
         batch = self._gather()
@@ -101,7 +106,7 @@ class Sampler(DrawingOptimizer):
         if not self._tuned:
             self._plain_step(batch, norms, clip)
         elif self._descending:
-            self._descend(batch, rate_at(self._steps, descent_steps(self._burn_in)), clip)
+            self._descend(batch, rate_at(self._steps, self._descent_steps), clip)
         else:
             self._tuned_step(batch, norms, clip)
         self._count(batch, clip)
@@ -221,13 +226,14 @@ class Sampler(DrawingOptimizer):
     def _finish(self, batch: list[Work]) -> None:
         step_size = next((float(work.group["lr"]) for work in batch if not work.group["point"]), 1.0)
         sampling = self._sampling()
-        if self._steps % _STEPS_BETWEEN_GIBBS == 0:
+        if self._steps % self._gibbs_stride == 0:
             self._update_scales()
         super()._finish(batch)
         if sampling:
             self._offer_draw(step_size)
 
-    def _prepare_leaps(self, steps: int) -> None:
+    def _prepare_leaps(self, steps: int, leap: int) -> None:
+        self._gibbs_stride = max(_STEPS_BETWEEN_GIBBS, leap)
         stride = (steps - self._burn_in) // READINGS
         self._thermometer = Thermometer(max(stride, self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS))
 
@@ -238,13 +244,13 @@ class Sampler(DrawingOptimizer):
         if not self._tuned:
             steps = self._plain_leap(loop, most)
         elif self._descending:
-            ahead = np.arange(min(most, descent_steps(self._burn_in) - self._steps))
-            share = rate_at(self._steps + ahead, descent_steps(self._burn_in))
+            ahead = np.arange(min(most, self._descent_steps - self._steps))
+            share = rate_at(self._steps + ahead, self._descent_steps)
             queue = self._descent_jobs(batch, share, 1.0, ahead)
             steps = loop.run(self._steps, len(ahead), queue, LARGEST_GRADIENT).steps
         else:
             steps = self._tuned_leap(loop, batch, most)
-        if multiples(_STEPS_BETWEEN_GIBBS, self._steps - 1, steps):
+        if multiples(self._gibbs_stride, self._steps - 1, steps):
             self._update_scales()
         return self._land(batch, steps)
 
@@ -282,9 +288,10 @@ class Sampler(DrawingOptimizer):
         self._recovery.after_leap(batch, log.norms.max(0).tolist())
         if not settled:
             self._tuner.observe_leap(batch, log)
-        if not moving or self._stayed_calm(batch, batch, log.sums[:, -len(batch) :].max(0).tolist()):
-            self._recovery.count(log.steps - 1)
-            self._read_leap(batch, log, np.ones(most), log.sums, np.ones(most))
+        if moving and not self._stayed_calm(batch, batch, log.sums[:, -len(batch) :].max(0).tolist()):
+            return 1  # the others are taken again, so that a blow-up costs no more than on the general path
+        self._recovery.count(log.steps - 1)
+        self._read_leap(batch, log, np.ones(most), log.sums, np.ones(most))
         return log.steps
 
     def _taped(self, steps: int) -> list[int]:
@@ -313,6 +320,9 @@ class Sampler(DrawingOptimizer):
             else:
                 # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
                 least = 0.0 if self._tuned else self.param_groups[scales.slot.group]["lr"] / self._num_data
+                if 2 * self._steps < self._burn_in:
+                    # Until the chain has warmed up, weights that the data hardly moves lie at the centre.
+                    least = max(least, scales.given_start)
                 scales.gibbs(scales.slot.weights(), rng, self._temperature, least)
 
     def _sampling(self) -> bool:
@@ -330,7 +340,8 @@ class Sampler(DrawingOptimizer):
         return step - self._steps
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"self_tuned": self._tuned, "friction": self._friction}
+        tuning = {"self_tuned": self._tuned, "friction": self._friction}
+        return super()._settings() | tuning | ({"pace": self._pace} if self._tuned else {})
 
     def _evidence(self) -> dict[str, Any]:
         tensors = self._thermometer.readings(self._temperature, self._friction)

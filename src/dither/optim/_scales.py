@@ -18,9 +18,10 @@ class Scales:
     def __init__(self, prior: priors.Hierarchical, slot: Slot, *, per_input: bool) -> None:
         self.slot, self._per_input = slot, per_input
         self._guess = float(prior.scale) ** 2
+        self.given_start = float(prior.init_std or 0.0) ** 2
         count = slot.parameter.shape[1] if per_input else 1
         # A narrow start would erase the weights before the data could speak for them.
-        self._set(np.full(count, max(self._guess, 1.0)))
+        self._set(np.full(count, self.given_start or max(self._guess, 1.0)))
 
     def shown(self) -> float | list[float]:
         scales = np.sqrt(self._variance()).tolist()
@@ -38,9 +39,9 @@ class Scales:
         At temperature T the weights spread as under a variance of T·s², hence the division.
         """
         variance = self._variance()
-        rate = rng.exponential(size=len(variance)) / (1 / self._guess + 1 / variance)
-        shape = np.full(len(variance), (self._size() + 1) / 2)
-        self._set(np.maximum((rate + self._squares(weights) / (2 * temperature)) / rng.gamma(shape), least))
+        rate = rng.standard_exponential(len(variance)) / (1 / self._guess + 1 / variance)
+        gamma = rng.standard_gamma((self._size() + 1) / 2, len(variance))
+        self._set(np.maximum((rate + self._squares(weights) / (2 * temperature)) / gamma, least))
 
     def fit(self, mean: Tensor, std: Tensor) -> None:
         """The log s that maximises E_q[log p(w | s)] + log p(log s): the root of a quadratic in s²."""

@@ -43,6 +43,7 @@ class SGHMC(Sampler):
         draws_dir: str | os.PathLike[str] | None = None,
         friction: float | None = None,
         gradient_variance: float = 0.0,
+        pace: str = "careful",
         fused: bool = True,
     ) -> None:
         super().__init__(
@@ -61,5 +62,6 @@ class SGHMC(Sampler):
             draws_dir=draws_dir,
             friction=friction,
             gradient_variance=gradient_variance,
+            pace=pace,
             fused=fused,
         )

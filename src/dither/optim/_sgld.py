@@ -25,6 +25,8 @@ class SGLD(Sampler):
         max_draws: The most draws to keep. At the limit every other one is dropped and `thin` doubles.
             By default as many as fit in 256 MiB, from 8 to 1,000.
         draws_dir: A folder whose disk holds the draws instead of memory.
+        pace: How long the tuned steps are. "careful" keeps the variance of every direction within about
+            10% of the posterior's. "brisk" bounds mostly the average, and explores a network much faster.
 
     The other arguments are those of `MAP`.
     """
@@ -47,6 +49,7 @@ class SGLD(Sampler):
         thin: int = 10,
         max_draws: int | None = None,
         draws_dir: str | os.PathLike[str] | None = None,
+        pace: str = "careful",
         fused: bool = True,
     ) -> None:
         super().__init__(
@@ -65,5 +68,6 @@ class SGLD(Sampler):
             draws_dir=draws_dir,
             friction=1.0,
             gradient_variance=0.0,
+            pace=pace,
             fused=fused,
         )

@@ -9,7 +9,7 @@ direction, found by power iteration, to the most that is allowed.
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,14 +18,11 @@ from torch import Tensor
 from dither.kernels import _jobs as jobs
 from dither.kernels._dense_jobs import Log
 from dither.kernels._run import run
-from dither.optim._descent import forget_descent, size
+from dither.optim._descent import forget_descent, size, unit
 from dither.optim._leap import multiples
 from dither.optim._screen import Work
 from dither.optim._trace import some_of
 
-# The share by which the chain's variance may exceed the posterior's: from noise and from curvature in
-# the worst direction, and from curvature over all directions.
-_EXCESS_FROM_NOISE, _EXCESS_AT_MOST, _EXCESS_ON_AVERAGE = 0.1, 0.1, 0.04
 _FEWEST_STILL, _STILL_SHARE = 3, 0.15
 _FIRST_LENGTH = 1e-5  # as a share of a weight's size
 _LONGEST_BLIND_LENGTH = 1e-3  # likewise, where the gradient never changes
@@ -37,11 +34,30 @@ _STEPS_BETWEEN_VISITS, _FEWEST_VISITS = 4, 12
 _SCRATCH = ("last_drift", "last_change", "squares", "probe", "next_probe")
 
 
+class Pace(NamedTuple):
+    """The shares by which the chain's variance may exceed the posterior's, from noise and from curvature."""
+
+    worst_noise: float  # in the worst direction
+    average_noise: float  # over all directions
+    worst_curvature: float
+    average_curvature: float
+    longest_step: float  # in a network, as a share of a tensor's typical first weight
+    longest_descent: float  # in steps
+
+
+# A network's stiffest directions hardly move its predictions, and holding them to 10% keeps the others
+# from being explored. Its mode overfits, and a chain that starts there is slow to leave.
+PACES = {
+    "careful": Pace(0.1, 0.1, 0.1, 0.04, math.inf, math.inf),
+    "brisk": Pace(math.inf, 0.2, 0.3, 0.12, 0.05, 300),
+}
+
+
 class Tuner:
-    def __init__(self, friction: float | None, *, fused: bool) -> None:
+    def __init__(self, friction: float | None, pace: Pace, *, fused: bool) -> None:
         """Without a friction, that is tuned too."""
         self.friction = _FIRST_FRICTION if friction is None else friction
-        self._tunes_friction, self._fused = friction is None, fused
+        self._tunes_friction, self._pace, self._fused = friction is None, pace, fused
         self._visited: list[Tensor] = []  # a few weights, now and then in this window
         self._steps = self._weights = 0
         self._products: list[float] = []  # z·probe, for each step of this window
@@ -174,6 +190,7 @@ class Tuner:
                 length.copy_(torch.where(square > 0, adapted, blind))
                 if layered:
                     _pool(length, by_column=work is first_matrix)
+                    length.clamp_(max=self._pace.longest_step * unit(work))
             self._turn_probe(batch)
         self._clear(batch)
 
@@ -204,8 +221,11 @@ class Tuner:
         largest = max(moving, still, typical)
         noise_share = min(still / moving, 1.0) if moving else 0.0
         # Noise that adds r to the variance gives Var(z) = 4·a·r. Curvature that adds r gives 8·(2 - a)·r².
-        by_noise = max(still, noise_share * largest) / (4 * self.friction * _EXCESS_FROM_NOISE)
-        by_curvature = max(largest / _EXCESS_AT_MOST**2, typical / _EXCESS_ON_AVERAGE**2) / (
+        pace = self._pace
+        by_noise = max(
+            max(still, noise_share * largest) / pace.worst_noise, noise_share * typical / pace.average_noise
+        ) / (4 * self.friction)
+        by_curvature = max(largest / pace.worst_curvature**2, typical / pace.average_curvature**2) / (
             16 - 8 * self.friction
         )
         return max(by_noise, (1 - noise_share) * by_curvature)

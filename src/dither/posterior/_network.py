@@ -84,15 +84,21 @@ def _with_row_axis(outputs: Tensor, rows: int) -> Tensor:
     return outputs[None] if rows == 1 and outputs.shape[:1] != (1,) else outputs
 
 
-def copy_sharing_parameters(module: nn.Module) -> nn.Module:
-    """A copy with its own buffers and Parameter objects, which share their memory with the original's."""
+def copy_sharing_parameters(module: nn.Module, own: Mapping[str, Tensor] | None = None) -> nn.Module:
+    """A copy with its own buffers and Parameter objects, which share their memory with the original's.
+
+    Those named in `own` get a copy of that value instead, and so a version counter of their own.
+    """
     memo: dict[int, Any] = {}
     for name, parameter in module.named_parameters():
         if isinstance(parameter, nn.parameter.UninitializedParameter):
             raise InputError(
                 f"The lazy parameter {name!r} has no shape yet. Run one batch through the model."
             )
-        memo[id(parameter)] = nn.Parameter(parameter.detach(), parameter.requires_grad)
+        value = parameter.detach()
+        if own and name in own:
+            value = torch.empty_like(value).copy_(own[name].detach())
+        memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
     for part in module.modules():
         # Activations that a module keeps from its last forward pass cannot be copied with their graph.
         for value in (*vars(part).values(), *part.buffers(recurse=False)):

@@ -1,6 +1,7 @@
-"""The network behind the estimators, and how much effort goes into it."""
+"""The network behind the estimators, and its likelihood. docs/tables.md lists the defaults."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dither import likelihoods, priors
+from dither import likelihoods
 from dither.errors import DitherWarning
 from dither.posterior._posterior import Posterior
+from dither.tables._effort import run_settings
 from dither.training._fit import fit
 
-REGRESSION_LIKELIHOODS = ("auto", "heteroscedastic", "gaussian", "student_t", "negative_binomial")
+REGRESSION_LIKELIHOODS = (
+    "auto",
+    "heteroscedastic_t",
+    "heteroscedastic",
+    "gaussian",
+    "student_t",
+    "negative_binomial",
+)
 METHODS = ("sghmc", "sgld", "bbb", "map")
+
+_ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
+_WIDTHS = (2000, 16), (30_000, 32), (math.inf, 48)  # up to so many rows, three layers of so many units
+_WIDEST_FOR_OUTPUTS = 64
+_LEAST_NOISE = 1e-3
+_MOST_GRADES, _ROWS_A_GRADE = 20, 5
+
+
+def make_network(widths: Sequence[int], activations: Sequence[str]) -> nn.Sequential:
+    layers = [nn.Linear(*pair, dtype=torch.float32, device="cpu") for pair in itertools.pairwise(widths)]
+    between = [_ACTIVATIONS[name]() for name in activations]
+    return nn.Sequential(*itertools.chain(*zip(layers[:-1], between, strict=True)), layers[-1])
 
 
 def describe_network(network: nn.Module) -> dict[str, Any]:
@@ -22,15 +43,8 @@ def describe_network(network: nn.Module) -> dict[str, Any]:
     layers = [part for part in network.children() if isinstance(part, nn.Linear)]
     return {
         "widths": [layers[0].in_features, *(layer.out_features for layer in layers)],
-        "activation": "relu",
+        "activations": [type(part).__name__.lower() for part in network.children() if part not in layers],
     }
-
-
-def make_network(widths: Sequence[int], activation: str) -> nn.Sequential:
-    parts: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(widths):
-        parts += [nn.Linear(inputs, outputs), {"relu": nn.ReLU}[activation]()]
-    return nn.Sequential(*parts[:-1])
 
 
 def train(
@@ -46,21 +60,42 @@ def train(
     seed: int,
     progress: bool = False,
 ) -> Posterior:
-    """`x` is encoded. `y` has class numbers, or a column for each target: standardised, or counts."""
-    noise: Any = likelihoods.Heteroscedastic(1e-3) if likelihood == "auto" else likelihood
-    outputs = classes or y.shape[1] * (2 if likelihood in ("auto", "heteroscedastic") else 1)
+    """`x` has the features. `y` has class numbers, or a column for each target: standardised, or counts."""
+    rows, inputs = x.shape
+    noise = _likelihood(likelihood, y)
+    varying = isinstance(noise, likelihoods.Heteroscedastic | likelihoods.HeteroscedasticT)
+    outputs = classes or y.shape[1] * (2 if varying else 1)
+    if hidden is None:
+        width = next(width for most, width in _WIDTHS if rows <= most)
+        hidden = [max(width, min(outputs, _WIDEST_FOR_OUTPUTS))] * 3
+    # Bounded units overfit less. An unbounded last layer reaches a skewed target's large values, which
+    # would otherwise be written off as noise.
+    activations = ["tanh"] * (len(hidden) - 1) + ["silu"] * bool(hidden)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.simplefilter("ignore", DitherWarning)
-        torch.manual_seed(seed)
-        return fit(
-            make_network([x.shape[1], *((16,) if hidden is None else hidden), outputs], "relu"),
-            (x, y),
-            likelihood=noise,
-            method=method,
-            prior=None if method == "map" else priors.Hierarchical(per_input=True),
-            epochs=max(int(400 * effort), 60),
-            batch_size=len(y),
-            chains=chains or 2,
-            seed=seed,
-            progress=progress,
-        )
+        torch.default_generator.manual_seed(seed)
+        network = make_network([inputs, *hidden, outputs], activations)
+        if likelihood == "negative_binomial":
+            network.get_parameter(f"{len(network) - 1}.bias").data = (y.mean(0) + 1 / rows).log()
+        run = run_settings(method, rows, network, chains, effort)
+        return fit(network, (x, y), likelihood=noise, method=method, seed=seed, progress=progress, **run)
+
+
+def _likelihood(name: str, y: Tensor) -> Any:
+    if name not in ("auto", "heteroscedastic_t", "heteroscedastic"):
+        return name
+    floor = min(_least_noise(column) for column in y.T)
+    if name == "heteroscedastic":
+        return likelihoods.Heteroscedastic(floor)
+    return likelihoods.HeteroscedasticT(min_scale=floor)
+
+
+def _least_noise(target: Tensor) -> float:
+    """For a rating, the level at which the density stands for a probability of 1.
+
+    Below it the noise would collapse onto the common grades, and score absurdly well.
+    """
+    grades = target.unique()
+    if not 1 < len(grades) <= min(_MOST_GRADES, len(target) / _ROWS_A_GRADE):
+        return _LEAST_NOISE
+    return max(float(grades.diff().min()) / math.sqrt(2 * math.pi), _LEAST_NOISE)

@@ -17,7 +17,7 @@ from dither.training._data import Batch, Source
 from dither.training._plan import Plan
 from dither.training._start import set_training_mode
 
-_MOST_REPORTS = 100
+MOST_REPORTS = 100
 _VALIDATION_BATCH = 1024
 
 
@@ -30,6 +30,7 @@ class Chain:
         self.history: list[dict[str, float]] = []
         self.step, self.end = 0, end
         self._seed, self._plan = seed, plan
+        self._epochs_a_report = math.ceil(plan.epochs / MOST_REPORTS)
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
         self._nll_sum, self._nll_rows = 0.0, 0
         self._resumed_generators: list[Tensor] | None = None
@@ -74,7 +75,7 @@ class Chain:
 
     def _next_report(self, after: int) -> int:
         plan = self._plan
-        spacing = math.ceil(plan.epochs / _MOST_REPORTS) * plan.batches
+        spacing = self._epochs_a_report * plan.batches
         marks = (after // spacing + 1) * spacing, plan.batches, self.end, *plan.early_ends
         return min(mark for mark in marks if mark > after)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dither.kernels._noise import derive_key
-from dither.training._chain import Chain
+from dither.training._chain import MOST_REPORTS, Chain
 from dither.training._data import Source
 from dither.training._dense import layers_of, loss_of
 
@@ -26,11 +26,14 @@ class CompiledChain(Chain):
     def __init__(self, rows: tuple[Tensor, Tensor], *arguments: Any) -> None:
         super().__init__(*arguments)
         self._rows, plan = rows, self._plan
-        self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)))
         weights = sum(tensor.numel() for tensor in self.module.parameters())
         work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
         longest = _LONGEST_WITH_SCALES if self.optimizer._learned_scales() else _LONGEST_LEAP
         self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
+        self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
+        if plan.epochs > MOST_REPORTS:
+            # A report ends a leap.
+            self._epochs_a_report = max(self._epochs_a_report, self._leap // plan.batches)
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
         """Yields after each leap, with whether it ended an epoch."""

@@ -37,11 +37,9 @@ def named_groups(params: Any, model: nn.Module) -> list[dict[str, Any]]:
 
 def working_copy(model: nn.Module, trained: Values) -> nn.Module:
     """Owns a copy of the trained weights, and shares the rest."""
-    module = copy_sharing_parameters(model)
+    module = copy_sharing_parameters(model, trained)
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name in trained)
-        if name in trained:
-            parameter.data = torch.empty_like(parameter).copy_(trained[name].detach())
     return module
 
 

@@ -1,0 +1,67 @@
+"""How an estimator's network is trained: priors, batches, and a length that follows the data's size."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from dither import priors
+from dither.schedules import Cosine
+
+_CHAINS = 4
+_MOST_ROWS_IN_A_WHOLE_BATCH, _BATCH_SIZE = 1200, 512
+_FEWEST_STEPS, _STEPS_A_ROW, _USUAL_STEPS, _STEPS_A_ROOT_ROW = 2000, 40, 12_000, 240
+_FEWEST_AT_LOW_EFFORT = 200
+# Weights times rows. Dearer steps, as on a very wide table, are fewer.
+_DEAR_STEP = 3e6
+# A point estimate's noise level follows its residuals down, so it must stop long before it has converged.
+_SHARE_FOR_MAP = 0.05
+# Friction is low so that a chain coasts far. The noise of batches needs more, or would force the step down.
+_FRICTION, _FRICTION_WITH_BATCHES = 0.002, 0.003
+_BURN_IN, _BURN_IN_WITH_BATCHES = 0.3, 0.5
+# A large network's draws cost more to run, and its data leaves less doubt for them to cover.
+_DRAWS, _DRAWS_OF_A_LARGE_NETWORK, _LARGE_NETWORK = 400, 100, 2000
+
+
+def run_settings(
+    method: str, rows: int, network: nn.Module, chains: int | None, effort: float
+) -> dict[str, Any]:
+    """The keywords of `fit`."""
+    weights, chains = sum(tensor.numel() for tensor in network.parameters()), chains or _CHAINS
+    whole = rows <= _MOST_ROWS_IN_A_WHOLE_BATCH
+    batch_size = rows if whole else _BATCH_SIZE
+    batches = math.ceil(rows / batch_size)
+    wanted = max(min(_STEPS_A_ROW * rows, _USUAL_STEPS), _STEPS_A_ROOT_ROW * math.sqrt(rows))
+    wanted = max(wanted * min(_DEAR_STEP / (weights * batch_size), 1) ** 0.5, _FEWEST_STEPS)
+    wanted *= effort * (_SHARE_FOR_MAP if method == "map" else 1)
+    epochs = math.ceil(max(wanted, _FEWEST_AT_LOW_EFFORT) / batches)
+    groups = [
+        {"params": [name], "prior": _prior(method, tensor, first=not index)}
+        for index, (name, tensor) in enumerate(network.named_parameters())
+    ]
+    settings: dict[str, Any] = {
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "chains": chains,
+        "params": groups,
+    }
+    if method in ("bbb", "map"):
+        return settings | {"lr": Cosine(1e-2, epochs * batches)}
+    if method == "sghmc":
+        settings["friction"] = _FRICTION if whole else _FRICTION_WITH_BATCHES
+    draws = _DRAWS if weights <= _LARGE_NETWORK else _DRAWS_OF_A_LARGE_NETWORK
+    burn_in = int((_BURN_IN if whole else _BURN_IN_WITH_BATCHES) * epochs * batches)
+    return settings | {"pace": "brisk", "burn_in": burn_in, "max_draws": math.ceil(draws / chains)}
+
+
+def _prior(method: str, tensor: Tensor, *, first: bool) -> Any:
+    inputs = tensor.shape[-1]
+    if method in ("bbb", "map"):
+        return priors.Normal(inputs**-0.5 if tensor.ndim > 1 else 1.0)
+    if tensor.ndim == 1:
+        return priors.Hierarchical()
+    if not first:
+        return priors.Hierarchical(0.3, init_std=2 * inputs**-0.5)
+    # The more inputs, the fewer are expected to matter. Their scales start small, since the data raises
+    # one quickly, while one that it leaves alone falls only by a slow random walk.
+    return priors.Hierarchical(1 / inputs, per_input=True, init_std=0.3 * inputs**-0.5)
