@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dither.posterior import _file
 from dither.posterior._posterior import Posterior
 from dither.tables import _model
+from dither.tables._features import Features, softened
 
 _MEAN_FIELD_DRAWS = 256
 # A multiple of every usual tile of a matrix product, so that no row falls in a remainder.
@@ -26,7 +27,8 @@ class Stack:
     hide the difference too, but at three times the cost.
     """
 
-    def __init__(self, posterior: Posterior, draws: int) -> None:
+    def __init__(self, posterior: Posterior, features: Features, draws: int) -> None:
+        self._features = features
         self.shares = posterior.draw_weights(draws)
         self.likelihoods = [
             one for chain, count in posterior._allot(draws) for one in posterior._likelihoods(chain, count)
@@ -45,7 +47,7 @@ class Stack:
     @torch.no_grad()
     def outputs(self, x: Tensor) -> Tensor:
         """Shape (draws, rows, outputs)."""
-        draws = len(self.shares)
+        draws, x = len(self.shares), self._features(x)
         together = max(_BLOCK_VALUES // (BLOCK_ROWS * max(self._widths)), 1) * torch.get_num_threads()
         padded = nn.functional.pad(x, (0, 0, 0, -len(x) % BLOCK_ROWS))
         blocks = padded.reshape(-1, BLOCK_ROWS, x.shape[1]).mT.contiguous()
@@ -74,9 +76,12 @@ class Stack:
         first, *others = self._layers
         assert isinstance(first, tuple)
         weight, bias = first
-        unchanged, changes = weight @ x.T + bias, (donors - x).T
+        features, columns = self._features, x.shape[1]
+        unchanged = weight[..., :columns] @ features.columns(x).T + bias
+        changes, contrasts = (features.columns(donors) - features.columns(x)).T, features.raw_contrasts(x)
         for span in spans:
-            values = unchanged + weight[..., span] @ changes[span]
+            moved = contrasts + (donors[:, span] - x[:, span]).double() @ features.contrasts[span]
+            values = unchanged + weight[..., span] @ changes[span] + weight[..., columns:] @ softened(moved).T
             for layer in others:
                 values = layer[0] @ values + layer[1] if isinstance(layer, tuple) else layer.forward(values)
             yield values.mT
@@ -85,21 +90,22 @@ class Stack:
 class Ensemble:
     """A posterior over a network from `_model`, which it can rebuild with no help from the user."""
 
-    def __init__(self, posterior: Posterior) -> None:
-        self.posterior = posterior
+    def __init__(self, posterior: Posterior, features: Features) -> None:
+        self.posterior, self.features = posterior, features
 
     def stack(self, draws: int | None = None) -> Stack:
-        return self._whole if draws is None else Stack(self.posterior, draws)
+        return self._whole if draws is None else Stack(self.posterior, self.features, draws)
 
     @functools.cached_property
     def _whole(self) -> Stack:
-        return Stack(self.posterior, self.posterior.num_draws or _MEAN_FIELD_DRAWS)
+        return Stack(self.posterior, self.features, self.posterior.num_draws or _MEAN_FIELD_DRAWS)
 
     def describe(self) -> dict[str, Any]:
         posterior = self.posterior
         tree = _file.describe(posterior._network, posterior._likelihood, posterior._components, stacked=True)
         return tree | {
             "record": posterior._record,
+            "features": self.features.describe(),
             "network": _model.describe_network(posterior._network.module),
         }
 
@@ -107,8 +113,11 @@ class Ensemble:
     def from_description(cls, tree: dict[str, Any], path: Any) -> "Ensemble":
         # A new layer draws its first weights from the global generator.
         with torch.random.fork_rng(devices=[]):
-            network = _model.make_network(**tree["network"]).float()
-        return cls(Posterior(*_file.rebuild(tree, path, network, None, None), tree["record"]))
+            network = _model.make_network(**tree["network"])
+        return cls(
+            Posterior(*_file.rebuild(tree, path, network, None, None), tree["record"]),
+            Features(**tree["features"]),
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Thousands of small tensors pickle slowly, and each view would take its whole storage along."""

@@ -18,13 +18,11 @@ from torch import Tensor
 from dither import _checks
 from dither.errors import DitherWarning, InputError
 from dither.posterior import _archive
-from dither.posterior._arguments import Arguments
-from dither.posterior._assessment import _skill
-from dither.posterior._posterior import Posterior
 from dither.tables import _importance, _model, _new_categories
 from dither.tables._encoding import Encoder
 from dither.tables._ensemble import BLOCK_ROWS, Ensemble, Stack
 from dither.tables._familiarity import Familiarity
+from dither.tables._features import Features
 from dither.tables._inputs import as_frame, lined_up
 from dither.tables._targets import Targets, read_targets
 
@@ -58,8 +56,11 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         meaning, problems = self._pose(targets, random)
         encoder = Encoder.fit(frame, na=na)
         x = torch.from_numpy(encoder.transform(frame).values)
+        features = Features.fit(x)
         ensembles = [
-            Ensemble(_model.train(x, **problem, **settings, seed=int(random.integers(2**31))))
+            Ensemble(
+                _model.train(features(x), **problem, **settings, seed=int(random.integers(2**31))), features
+            )
             for problem in problems
         ]
         spans = [column.span if column.used else None for column in encoder.columns]
@@ -71,7 +72,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         self._adopt(encoder, ensembles, familiarity, np.mean(importances, axis=0), meaning)
         self._adopt_names(all(isinstance(name, str) for name in frame.columns), targets.names)
         self._about: dict[str, Any] = {}
-        for doubt in self._doubts(x, problems, targets):
+        for doubt in self._doubts(targets):
             warnings.warn(doubt, DitherWarning, stacklevel=2)
         return self
 
@@ -104,7 +105,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
     @property
     def posterior_(self) -> Any:
-        """The network's `Posterior`. It takes encoded inputs, and answers in standard units."""
+        """The network's `Posterior`. Its inputs are derived from the columns, and its units are standard."""
         check_is_fitted(self)
         return one_or_all([ensemble.posterior for ensemble in self._ensembles])
 
@@ -195,7 +196,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         stack = ensemble.stack(_importance.DRAWS)
         return _importance.importances(stack, functools.partial(self._expected, stack), x, spans, random)
 
-    def _doubts(self, x: Tensor, problems: list[dict[str, Any]], targets: Targets) -> Iterator[str]:
+    def _doubts(self, targets: Targets) -> Iterator[str]:
         """Only what puts the predictions in doubt. How well the chains agree is left to `diagnose`."""
         constant = [index for index, column in enumerate(targets.columns) if (column == column[0]).all()]
         if constant:
@@ -206,9 +207,9 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         if not any(column.used for column in self._encoder.columns):
             yield "No column of X can be used, so every row gets the same prediction. Check the columns."
             return
-        for index, (ensemble, problem) in enumerate(zip(self._ensembles, problems, strict=True)):
-            skill = _training_skill(ensemble.posterior, x, problem["y"])
-            which = f" to column {index} of y" if len(problems) > 1 else ""
+        for index, ensemble in enumerate(self._ensembles):
+            skill = ensemble.posterior._record["assessment"]["training"]
+            which = f" to column {index} of y" if len(self._ensembles) > 1 else ""
             if not skill.get("finite", True):
                 yield (
                     f"The fit{which} diverged, and some predictions are not finite. Look for wild values in "
@@ -259,11 +260,6 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
 def one_or_all(items: list[Any]) -> Any:
     return items[0] if len(items) == 1 else items
-
-
-def _training_skill(posterior: Posterior, x: Tensor, y: Tensor) -> dict[str, Any]:
-    measured = posterior._record.get("assessment", {}).get("training")
-    return measured or _skill(posterior, (Arguments.of(x), y))
 
 
 def _missing_codes(na: Any) -> tuple[Any, ...]:

@@ -20,7 +20,8 @@ class BayesianRegressor(RegressorMixin, Estimator):
     """A Bayesian neural network for a table as it comes, with answers in the target's units.
 
     Args:
-        likelihood: "auto", "heteroscedastic", "gaussian", "student_t", or for counts "negative_binomial".
+        likelihood: "auto" is "heteroscedastic_t": noise that depends on the input, with learned tails. Also
+            "heteroscedastic", "gaussian", "student_t", and for counts "negative_binomial".
         method: "sghmc", "sgld", "bbb", or "map" for a deep ensemble.
         hidden: The width of each hidden layer. None chooses by the size of the data.
         chains: The number of independent runs. None chooses.

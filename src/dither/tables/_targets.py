@@ -13,6 +13,8 @@ MOST_CLASSES = 1000
 MOST_TARGETS = 1000
 # The spread given to a constant target, as a share of its size: the network needs something to fit.
 _CONSTANT_SPREAD = 1e-12
+# Keeps the square of a wild value within float32.
+_LEAST_SHARE_OF_STD = 1e-9
 # The network trains in float32, which holds every whole number up to here.
 _LARGEST_COUNT = 2**24
 
@@ -115,12 +117,16 @@ def is_constant(values: np.ndarray) -> np.ndarray:
 
 
 def units_of(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the standard deviation of each column."""
+    """The mean and the standard deviation of each column, unless a few wild values make those."""
     # A power of two divides exactly, and keeps the squares from overflowing or vanishing.
     size = np.ldexp(1.0, np.frexp(np.abs(values).max(0))[1] - 1)
     shrunk, constant = values / size, is_constant(values)
-    offset = np.where(constant, values[0], shrunk.mean(0) * size)
-    return offset, np.where(constant, _CONSTANT_SPREAD, shrunk.std(0)) * size
+    low, median, high = np.quantile(shrunk, [0.05, 0.5, 0.95], axis=0, method="nearest")
+    std = shrunk.std(0)
+    wild = (high > low) & (std > high - low)
+    offset = np.where(constant, values[0], np.where(wild, median, shrunk.mean(0)) * size)
+    spread = np.where(wild, np.maximum(high - low, _LEAST_SHARE_OF_STD * std), std)
+    return offset, np.where(constant, _CONSTANT_SPREAD, spread) * size
 
 
 def as_classes(column: np.ndarray, subject: str) -> tuple[np.ndarray, np.ndarray]:
