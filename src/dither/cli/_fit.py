@@ -31,6 +31,7 @@ class Method(StrEnum):
 
 class Likelihood(StrEnum):
     auto = "auto"
+    heteroscedastic_t = "heteroscedastic_t"
     heteroscedastic = "heteroscedastic"
     gaussian = "gaussian"
     student_t = "student_t"
@@ -64,7 +65,7 @@ def fit(
         Likelihood,
         typer.Option(
             metavar="L",
-            help="For regression: auto, heteroscedastic, gaussian, student_t for outliers, or "
+            help="For regression: auto, heteroscedastic_t, heteroscedastic, gaussian, student_t, or "
             "negative_binomial for counts.",
         ),
     ] = Likelihood.auto,
