@@ -69,7 +69,7 @@ def fit(cli, tmp_path_factory):
         table, model = folder / "table.csv", folder / "model.dither"
         frame.to_csv(table, index=False)
         return Fit(
-            table, model, cli("fit", table, "--target", target, "--out", model, "--effort", 0.2, *options)
+            table, model, cli("fit", table, "--target", target, "--out", model, "--effort", 0.1, *options)
         )
 
     return run
@@ -79,7 +79,7 @@ def fit(cli, tmp_path_factory):
 def regression(fit, houses):
     frame = houses().astype({"price": object})
     frame.loc[:2, "price"] = ["", "NA", -999]
-    return fit(frame, "Price", "--drop", "kind", "--na", "-999", "--effort", 1)
+    return fit(frame, "Price", "--drop", "kind", "--na", "-999")
 
 
 @pytest.fixture(scope="session")

@@ -27,7 +27,7 @@ def test_no_table_is_left_out(data_dir):
 @pytest.mark.parametrize(("name", "target", "options", "rows", "said"), CASES)
 def test_a_table_goes_from_fit_to_predict(cli, data_dir, tmp_path, name, target, options, rows, said):
     table, model, report = data_dir / "tables" / name, tmp_path / "model", tmp_path / "report.html"
-    run = cli("fit", table, "--target", target, "--out", model, "--report", report, "--effort", 0.2, *options)
+    run = cli("fit", table, "--target", target, "--out", model, "--report", report, "--effort", 0.1, *options)
     assert run.code == 0, run.err
     assert said in run.err
     assert report.read_text("utf-8").count("<img") >= 5

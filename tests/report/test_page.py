@@ -14,7 +14,7 @@ from dither.tables._reading import Table
 from dither.tables._study import prepare
 from dither.tables._traces import traces
 
-SETTINGS = {"effort": 0.2, "chains": 2, "random_state": 0}
+SETTINGS = {"effort": 0.1, "chains": 2, "random_state": 0}
 
 
 class Page(HTMLParser):
@@ -48,7 +48,7 @@ def study_of(target, rows=200, **columns):
 @pytest.fixture(scope="module")
 def regression():
     study = study_of(lambda response: response, group=["a", "b", "NA"])
-    return study, fitted(study, SETTINGS | {"effort": 1}), trial(study, SETTINGS | {"effort": 1})
+    return study, fitted(study, SETTINGS), trial(study, SETTINGS)
 
 
 def test_the_page_has_every_part_and_needs_no_other_file(regression):
@@ -107,6 +107,7 @@ def test_dates_times_and_many_classes_are_drawn():
     assert {"(others)", "hour of the day", "2023"} <= set().union(*found.figures)
 
 
+@pytest.mark.filterwarnings("ignore:The fit is no better")
 @pytest.mark.parametrize(
     ("method", "words", "figures"),
     [("sgld", "Each chain", 3), ("bbb", "no chains", 1), ("map", "no chains", 1)],

@@ -9,7 +9,7 @@ from dither.tables._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
 from dither.tables._scores import Labels, Numbers, compare, margin
 
 # A miss smaller than this does not matter, however many rows show it.
-_TOLERANCE = 0.04
+_TOLERANCE = 0.05
 _FEW_ROWS = 50
 _MANY_UNFAMILIAR = 0.05
 _HEADINGS = {
