@@ -48,6 +48,7 @@ def test_held_out_scores_stand_beside_the_baselines(regression, classification):
     assert scores(output, "constant guess")[1] == 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_scores_are_in_the_targets_units_at_any_scale(fit, houses, tmp_path, scale):
     frame = houses().assign(price=lambda table: scale * table.price)

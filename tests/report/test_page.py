@@ -93,8 +93,10 @@ def test_effects_are_in_the_users_units(regression):
 def test_the_traces_average_to_the_prediction(regression):
     study, model, _ = regression
     found = traces(model, study.inputs, study.y)
-    assert [len(chain) for chain in found.nll] == [model.posterior_.num_draws // 2] * 2
-    assert np.mean(found.prediction) == pytest.approx(model.predict(study.inputs.loc[[found.row]])[0], abs=5)
+    assert [len(chain) for chain in found.nll] == [chain.size for chain in model.posterior_._components]
+    assert np.concatenate(found.prediction).mean() == pytest.approx(
+        model.predict(study.inputs.loc[[found.row]])[0], abs=5
+    )
 
 
 def test_dates_times_and_many_classes_are_drawn():
