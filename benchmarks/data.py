@@ -46,12 +46,17 @@ def digits() -> Split:
     return Split(x[:half], y[:half], x[half:], y[half:])
 
 
-def uci(name: str) -> Split:
-    """The first standard split, with inputs and target standardised on its training rows."""
+def uci_splits(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The table, with the target last, and for each standard split a mask of its test rows."""
     folder = data_dir() / "uci" / name
     table = np.loadtxt(folder / "data.csv", delimiter=",", skiprows=1)
-    held_out = np.zeros(len(table), bool)
-    held_out[np.loadtxt(folder / "test_indices.txt", dtype=int, max_rows=1)] = True
+    tests = np.loadtxt(folder / "test_indices.txt", dtype=int)
+    return table, np.stack([np.isin(np.arange(len(table)), rows) for rows in tests])
+
+
+def uci(name: str) -> Split:
+    """The first standard split, with inputs and target standardised on its training rows."""
+    table, (held_out, *_) = uci_splits(name)
     std = table[~held_out].std(0)
     rows = torch.tensor((table - table[~held_out].mean(0)) / np.where(std > 0, std, 1), dtype=torch.float32)
     return Split(rows[~held_out, :-1], rows[~held_out, -1], rows[held_out, :-1], rows[held_out, -1])

@@ -2,7 +2,7 @@
 
     python run_bde.py ROWS.npz RESULT.npz
 
-ROWS has x, y, test_x and test_y. RESULT gets each test row's log-density, in y's units, and the fit's seconds.
+ROWS has x, y, test_x and test_y. RESULT gets each test row's log-density and the fit's seconds.
 """
 
 import os

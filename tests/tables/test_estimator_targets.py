@@ -68,7 +68,18 @@ def test_rescaling_y_rescales_every_answer(scale, offset):
 def test_any_finite_target_standardises(values):
     column = np.array(values)[:, None]
     offset, scale = units_of(column)
-    assert 0 < scale[0] < np.inf and np.abs((column - offset) / scale).max() <= np.sqrt(len(values)) * 1.001
+    assert 0 < scale[0] < np.inf
+    scores = np.abs((column - offset) / scale)
+    # Most rows are near 0, and a wild one still has a square in float32.
+    assert np.median(scores) <= 1.5 and scores.max() < 1e12
+
+
+def test_a_wild_target_does_not_squeeze_the_others():
+    frame, price = houses()
+    price[7] = 1e9
+    estimator = BayesianRegressor(**QUICK).fit(frame, price)
+    new, actual = houses(seed=1)
+    assert np.sqrt(np.mean((estimator.predict(new) - actual) ** 2)) < 1.5 * NOISE
 
 
 @pytest.mark.parametrize("value", [0.0, 0.1, -3e15])
