@@ -24,6 +24,11 @@ CASES = {
         2,
         lambda o, y: stats.norm.logpdf(y, o[:, : y.shape[1]], np.logaddexp(0, o[:, y.shape[1] :]) + 0.1),
     ),
+    "heteroscedastic_t": (
+        lambda: lk.HeteroscedasticT(5, min_scale=0.1),
+        2,
+        lambda o, y: stats.t.logpdf(y, 5, o[:, : y.shape[1]], np.logaddexp(0, o[:, y.shape[1] :]) + 0.1),
+    ),
 }
 each_likelihood = pytest.mark.parametrize(("make", "width", "reference"), CASES.values(), ids=CASES)
 LEARNED = {
@@ -166,6 +171,8 @@ def test_bad_targets_are_named(likelihood, width, y, words):
         (lk.StudentT, "df", 2),
         (lk.NegativeBinomial, "dispersion", -1),
         (lk.Heteroscedastic, "min_std", -1),
+        (lk.HeteroscedasticT, "df", 2),
+        (lk.HeteroscedasticT, "min_scale", -1),
     ],
 )
 def test_bad_arguments_are_named(kind, name, value):

@@ -198,3 +198,24 @@ def test_a_burn_in_too_short_to_tune_in_runs_and_is_flagged(kind, burn_in):
 def test_settings_that_leave_nothing_to_tune_are_refused(options):
     with pytest.raises(InputError, match="Pass lr="):
         normal_target(dither.SGHMC, **options)
+
+
+@both_samplers
+def test_a_brisk_pace_takes_longer_steps_within_its_own_bound(kind):
+    lengths = {}
+    for pace in ("careful", "brisk"):
+        _, optimizer, loss = normal_target(kind, pace=pace)
+        train(optimizer, loss, 1000)
+        lengths[pace] = tuned(optimizer)[0][0].mean()
+    assert lengths["brisk"] > lengths["careful"]
+    # Without gradient noise only curvature adds variance, 12% at most.
+    assert_standard((optimizer.posterior().sample(None)["weight"] - 1) / 0.1)
+    assert optimizer.posterior().settings["pace"] == "brisk"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"), [({"pace": "fast"}, "brisk"), ({"pace": "brisk", "lr": 0.1}, "out lr")]
+)
+def test_a_pace_that_cannot_be_used_is_refused(options, words):
+    with pytest.raises(InputError, match=words):
+        normal_target(dither.SGHMC, **options)

@@ -28,7 +28,8 @@ def test_what_was_learned_about_the_columns(name, target):
     assert estimator.unfamiliar(ROWS).tolist() == expected["unfamiliar"]
     assert estimator.feature_importances_.tolist() == expected["importances"]
     assert estimator.false_alarm_rate_ == expected["false_alarm_rate"]
-    assert (estimator.target_names_, estimator.na, estimator.posterior_.num_draws) == ([target], (-1,), 6)
+    assert (estimator.target_names_, estimator.na) == ([target], (-1,))
+    assert estimator.posterior_.num_draws == expected["draws"]
     assert "r_hat" in estimator.diagnose().measures
 
 

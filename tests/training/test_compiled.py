@@ -59,10 +59,11 @@ def leaps(monkeypatch):
 
 
 @pytest.mark.parametrize("options", RUNS.values(), ids=RUNS)
-def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, leaps, options):
+def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, leaps, monkeypatch, options):
     model, options = network(), {"epochs": 400, "batch_size": len(X), "chains": 2} | options
     if options.get("lr", 0) is None and options.get("method", "s")[0] == "s":
         model = nn.Linear(3, 1)  # a network's long steps would magnify the rounding
+    monkeypatch.setattr("dither.training._chain._MOST_REPORTS", 3)  # each one ends a leap
     general = fit(model, (X, Y), compiled=False, **options)
     assert not leaps
     compiled = fit(model, (X, Y), **options)
@@ -75,7 +76,9 @@ def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, leaps, options
     torch.testing.assert_close(compiled.draw_weights(None), general.draw_weights(None))
     torch.testing.assert_close(compiled.predict(X, None).std, general.predict(X, None).std, **close)
     torch.testing.assert_close(compiled.diagnose().tensors, general.diagnose().tensors, rtol=0.02, atol=2e-3)
-    assert compiled.settings.get("friction", 0) == pytest.approx(general.settings.get("friction", 0), rel=1e-3)
+    assert compiled.settings.get("friction", 0) == pytest.approx(
+        general.settings.get("friction", 0), rel=1e-3
+    )
 
 
 def test_the_history_is_the_general_paths(fit):
@@ -162,8 +165,8 @@ def test_chains_run_on_several_threads(fit, monkeypatch):
     both, run = threading.Barrier(2, timeout=60), CompiledChain.run
 
     def meet(self, *arguments):
-        both.wait()
         yield from run(self, *arguments)
+        both.wait()
 
     monkeypatch.setattr(CompiledChain, "run", meet)
     torch.set_num_threads(2)
@@ -257,3 +260,41 @@ def test_what_it_cannot_do_takes_the_general_path(fit, make, options, cause):
 def test_bad_targets_never_reach_the_loop(fit, likelihood, y, message):
     with pytest.raises(InputError, match=message):
         fit(nn.Linear(3, 2), (X, y), likelihood=likelihood, compiled=True)
+
+
+@pytest.mark.parametrize("compiled", [True, False])
+def test_cycles_learn_the_priors_scales_and_read_the_temperature(fit, compiled):
+    options = {
+        "lr": schedules.Cyclical(1e-3, 100),
+        "epochs": 3000,
+        "batch_size": len(X),
+        "burn_in": 0,
+        "thin": 5,
+    }
+    noise = dither.likelihoods.Gaussian(0.3)
+    posterior = fit(
+        network(), (X, Y), likelihood=noise, prior=priors.Hierarchical(), compiled=compiled, **options
+    )
+    assert 1.0 not in posterior.settings["prior_scales"].values()
+    assert "configurational" in posterior.diagnose().tensors["0.weight"]
+
+
+def test_a_start_in_double_precision_is_converted(fit):
+    start = fit(network().double(), (X, Y), method="map")
+    both = [
+        fit(network(), (X, Y), method="map", start=start, batch_size=50, compiled=c) for c in (True, False)
+    ]
+    torch.testing.assert_close(*(one.predict(X).std for one in both), rtol=1e-4, atol=0)
+
+
+def test_weights_that_blow_up_under_a_bounded_gradient_are_refused(fit):
+    options = {"method": "sgld", "lr": 1.15, "prior": priors.Normal(0.1), "epochs": 250, "batch_size": len(X)}
+    with pytest.raises(DivergenceError, match="too large"):
+        fit(nn.Linear(3, 1), (X, Y > 0), likelihood="bernoulli", compiled=True, **options)
+
+
+def test_a_checkpoint_does_not_cross_to_the_other_path(fit, tmp_path):
+    model = network()
+    fit(model, (X, Y), checkpoint=tmp_path / "run")
+    with pytest.raises(dither.errors.FileError, match="compiled was True"):
+        fit(model, (X, Y), checkpoint=tmp_path / "run", compiled=False)

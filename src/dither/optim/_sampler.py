@@ -233,8 +233,13 @@ class Sampler(DrawingOptimizer):
             self._offer_draw(step_size)
 
     def _prepare_leaps(self, steps: int, leap: int) -> None:
-        self._gibbs_stride = max(_STEPS_BETWEEN_GIBBS, leap)
-        stride = (steps - self._burn_in) // READINGS
+        sampling = steps - self._burn_in
+        if cycle := self._cycle():
+            # A long stride could fall in the exploring part every time.
+            sampling = int(sampling * (1 - cycle.exploration))
+        else:
+            self._gibbs_stride = max(_STEPS_BETWEEN_GIBBS, leap)
+        stride = sampling // READINGS
         self._thermometer = Thermometer(max(stride, self._store.stride, _FEWEST_STEPS_BETWEEN_READINGS))
 
     def _try_leap(self, loop: Loop, most: int) -> int:
@@ -255,7 +260,7 @@ class Sampler(DrawingOptimizer):
         return self._land(batch, steps)
 
     def _plain_leap(self, loop: Loop, most: int) -> int:
-        if any(isinstance(schedule, Cyclical) for schedule in self._schedules.values()):
+        if self._cycle():
             most = first_change([self._explores(self._steps + step) for step in range(most)])
         batch = self._gather_ahead(most)
         rates = np.broadcast_to(batch[0].group["lr"], most)
@@ -266,6 +271,8 @@ class Sampler(DrawingOptimizer):
         longest = min(LARGEST_GRADIENT, LARGEST_WEIGHTS / rates.max())
         log = loop.run(self._steps, most, queue, longest, self._taped(most))
         if log.steps:
+            if not log.sums.sum(1).max() < LARGEST_WEIGHTS**2:
+                check_weights(batch, self._steps + log.steps + 1)
             self._last_move = math.sqrt(log.sums[-1].sum())
             lengths = np.sqrt(rates[: log.steps] / self._num_data)
             self._read_leap(batch, log, lengths, log.sums / lengths[:, None] ** 2, rates)
@@ -319,11 +326,19 @@ class Sampler(DrawingOptimizer):
                 scales.keep_broad(scales.slot.weights())
             else:
                 # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
-                least = 0.0 if self._tuned else self.param_groups[scales.slot.group]["lr"] / self._num_data
+                least = 0.0 if self._tuned else self._highest_rate(scales.slot.group) / self._num_data
                 if 2 * self._steps < self._burn_in:
                     # Until the chain has warmed up, weights that the data hardly moves lie at the centre.
                     least = max(least, scales.given_start)
                 scales.gibbs(scales.slot.weights(), rng, self._temperature, least)
+
+    def _highest_rate(self, group: int) -> float:
+        """Until the next Gibbs step. A cycle jumps back to its peak, and takes none while it explores."""
+        schedule = self._schedules.get(group)
+        return schedule.peak if isinstance(schedule, Cyclical) else self.param_groups[group]["lr"]
+
+    def _cycle(self) -> Cyclical | None:
+        return next((one for one in self._schedules.values() if isinstance(one, Cyclical)), None)
 
     def _sampling(self) -> bool:
         return self._steps >= self._burn_in and not self._explores(self._steps)

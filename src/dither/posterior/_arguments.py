@@ -119,3 +119,19 @@ def take_rows(values: Tensor, index: slice | Tensor) -> Tensor:
 
 def cast(value: Tensor, like: Tensor) -> Tensor:
     return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
+
+
+Batch = tuple[Arguments, Tensor]
+
+
+def checked_batch(x: Any, y: Any) -> Batch:
+    arguments, targets = Arguments.of(x).checked(), _checks.finite("y", _checks.tensor("y", y)).detach()
+    if targets.shape[:1] != (arguments.rows,):
+        raise InputError(f"x has {arguments.rows} rows, but y has shape {tuple(targets.shape)}.")
+    # Features that still carry a graph would send gradients into the module that made them.
+    return arguments.detach(), targets
+
+
+def spread_rows(rows: int, most: int) -> Tensor:
+    """At most so many row numbers, evenly spaced."""
+    return torch.linspace(0, rows - 1, min(rows, most), dtype=torch.float64).long()

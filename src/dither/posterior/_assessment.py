@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from dither import _checks, metrics
+from dither import metrics
 from dither.diagnostics._mixing import FEWEST_DRAWS, mixing
 from dither.errors import InputError
 from dither.likelihoods import Categorical
-from dither.posterior._arguments import Arguments, cast
+from dither.posterior._arguments import Batch, cast, checked_batch, spread_rows
 from dither.posterior._network import LIKELIHOOD, unprefixed
 from dither.posterior._prediction import Classification, Regression
 
 if TYPE_CHECKING:
     from dither.posterior._posterior import Posterior
 
-Batch = tuple[Arguments, Tensor]
 SKILL_ROWS = 2000
 _MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
 _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
@@ -27,9 +26,12 @@ _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in 
 def as_batch(name: str, data: Any) -> Batch:
     if not (isinstance(data, tuple | list) and len(data) == 2):
         raise InputError(f"{name} must be a pair (x, y), got a {type(data).__name__}.")
-    x, y = Arguments.of(data[0]).checked(), _checks.finite("y", _checks.tensor("y", data[1]))
-    if y.shape[:1] != (x.rows,) or not x.rows:
-        raise InputError(f"In {name}, x has {x.rows} rows, but y has shape {tuple(y.shape)}.")
+    try:
+        x, y = checked_batch(*data)
+    except InputError as error:
+        raise InputError(f"In {name}, {error}") from error
+    if not x.rows:
+        raise InputError(f"{name} has no rows.")
     return x, y
 
 
@@ -93,7 +95,7 @@ def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
         rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
     if len(y) <= rows:
         return batch
-    index = torch.linspace(0, len(y) - 1, rows, dtype=torch.float64).long()
+    index = spread_rows(len(y), rows)
     return x.take(index), y[index]
 
 

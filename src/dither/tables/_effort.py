@@ -24,7 +24,7 @@ _DRAWS, _DRAWS_OF_A_LARGE_NETWORK, _LARGE_NETWORK = 400, 100, 2000
 
 
 def run_settings(
-    method: str, rows: int, network: nn.Module, chains: int | None, effort: float
+    method: str, rows: int, network: nn.Module, chains: int | None, effort: float, *, logits: bool
 ) -> dict[str, Any]:
     """The keywords of `fit`."""
     weights, chains = sum(tensor.numel() for tensor in network.parameters()), chains or _CHAINS
@@ -39,6 +39,9 @@ def run_settings(
         {"params": [name], "prior": _prior(method, tensor, first=not index)}
         for index, (name, tensor) in enumerate(network.named_parameters())
     ]
+    if logits and method.startswith("sg") and len(groups) > 2:
+        # A standardised target is about 1, but the logits of classes that hardly overlap are about 10.
+        groups[-2]["prior"] = priors.Hierarchical(3.0, init_std=2.0)
     settings: dict[str, Any] = {
         "epochs": epochs,
         "batch_size": batch_size,

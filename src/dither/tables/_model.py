@@ -77,7 +77,7 @@ def train(
         network = make_network([inputs, *hidden, outputs], activations)
         if likelihood == "negative_binomial":
             network.get_parameter(f"{len(network) - 1}.bias").data = (y.mean(0) + 1 / rows).log()
-        run = run_settings(method, rows, network, chains, effort)
+        run = run_settings(method, rows, network, chains, effort, logits=bool(classes))
         return fit(network, (x, y), likelihood=noise, method=method, seed=seed, progress=progress, **run)
 
 

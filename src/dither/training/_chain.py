@@ -12,12 +12,12 @@ from dither.errors import InputError
 from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
 from dither.optim._hmc import HMC
-from dither.posterior._arguments import cast
-from dither.training._data import Batch, Source
+from dither.posterior._arguments import Batch, cast
+from dither.training._data import Source
 from dither.training._plan import Plan
 from dither.training._start import set_training_mode
 
-MOST_REPORTS = 100
+_MOST_REPORTS = 100
 _VALIDATION_BATCH = 1024
 
 
@@ -30,7 +30,6 @@ class Chain:
         self.history: list[dict[str, float]] = []
         self.step, self.end = 0, end
         self._seed, self._plan = seed, plan
-        self._epochs_a_report = math.ceil(plan.epochs / MOST_REPORTS)
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
         self._nll_sum, self._nll_rows = 0.0, 0
         self._resumed_generators: list[Tensor] | None = None
@@ -75,7 +74,7 @@ class Chain:
 
     def _next_report(self, after: int) -> int:
         plan = self._plan
-        spacing = self._epochs_a_report * plan.batches
+        spacing = math.ceil(plan.epochs / _MOST_REPORTS) * plan.batches
         marks = (after // spacing + 1) * spacing, plan.batches, self.end, *plan.early_ends
         return min(mark for mark in marks if mark > after)
 

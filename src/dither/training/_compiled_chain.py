@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from dither.kernels._noise import derive_key
-from dither.training._chain import MOST_REPORTS, Chain
+from dither.training._chain import Chain
 from dither.training._data import Source
 from dither.training._dense import layers_of, loss_of
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
 _WORK_A_LEAP = 6e8
 _WORK_TO_UPDATE_A_WEIGHT = 40
-# A learned prior's scales move only between calls.
-_LONGEST_LEAP, _LONGEST_WITH_SCALES = 1000, 100
+# A learned prior's scales move only between calls. A network's weights take long to follow them anyway.
+_LONGEST_LEAP, _LONGEST_WITH_SCALES, _LONGEST_WITH_SCALES_IN_ONE_LAYER = 1000, 100, 20
 _ORDER_STREAM = 2
 
 
@@ -28,12 +28,13 @@ class CompiledChain(Chain):
         self._rows, plan = rows, self._plan
         weights = sum(tensor.numel() for tensor in self.module.parameters())
         work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
-        longest = _LONGEST_WITH_SCALES if self.optimizer._learned_scales() else _LONGEST_LEAP
+        longest = _LONGEST_LEAP
+        if self.optimizer._learned_scales():
+            longest = (
+                _LONGEST_WITH_SCALES if len(layers_of(self.module)) > 1 else _LONGEST_WITH_SCALES_IN_ONE_LAYER
+            )
         self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
         self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
-        if plan.epochs > MOST_REPORTS:
-            # A report ends a leap.
-            self._epochs_a_report = max(self._epochs_a_report, self._leap // plan.batches)
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
         """Yields after each leap, with whether it ended an epoch."""
@@ -41,7 +42,8 @@ class CompiledChain(Chain):
         loop = self._loop
         while self.step < self.end:
             report = self._next_report(self.step)
-            leaps = -((self.step - report) // self._leap)
+            # Equal leaps up to the report. One a little too long is better than two of half the length.
+            leaps = max(round((report - self.step) / self._leap), 1)
             self.optimizer._take_steps(loop, -((self.step - report) // leaps))
             nll, rows = loop.take_nll()
             self.step = self.optimizer.steps

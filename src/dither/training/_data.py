@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from dither import _checks
 from dither.errors import InputError
-from dither.posterior._arguments import Arguments, take_rows
+from dither.posterior._arguments import Arguments, Batch, checked_batch, spread_rows, take_rows
 from dither.posterior._network import fingerprint
 
-Batch = tuple[Arguments, Tensor]
 _TARGET_KEYS = ("labels", "label", "y", "target")
 _END = object()
 
@@ -39,7 +37,7 @@ class Source:
 
     def head(self, rows: int) -> Batch:
         """About this many rows, spread evenly over the data."""
-        return self._take(torch.linspace(0, self.rows - 1, min(rows, self.rows), dtype=torch.float64).long())
+        return self._take(spread_rows(self.rows, rows))
 
     def identity(self) -> str:
         """What a checkpoint remembers of the data."""
@@ -55,7 +53,7 @@ class Source:
 
 class _Tensors(Source):
     def __init__(self, x: Any, y: Any) -> None:
-        self._x, self._y = _checked(x, y)
+        self._x, self._y = checked_batch(x, y)
         self.rows = len(self._y)
 
     def identity(self) -> str:
@@ -196,25 +194,17 @@ def _split(batch: Any) -> Batch:
         for key in _TARGET_KEYS:
             if key in batch:
                 x = {name: value for name, value in batch.items() if name != key}
-                return _checked_batch(x, batch[key])
+                return _batch_of_many(x, batch[key])
     elif isinstance(batch, tuple | list) and len(batch) > 1:
-        return _checked_batch(batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1])
+        return _batch_of_many(batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1])
     raise InputError(
         f"A batch must be (x, y), or a dict with its targets under one of {', '.join(_TARGET_KEYS)}. "
         f"Got a {type(batch).__name__}."
     )
 
 
-def _checked_batch(x: Any, y: Any) -> Batch:
+def _batch_of_many(x: Any, y: Any) -> Batch:
     try:
-        return _checked(x, y)
+        return checked_batch(x, y)
     except InputError as error:
         raise InputError(f"In one batch (rows count from its start), {error}") from error
-
-
-def _checked(x: Any, y: Any) -> Batch:
-    arguments, targets = Arguments.of(x).checked(), _checks.finite("y", _checks.tensor("y", y)).detach()
-    if targets.shape[:1] != (arguments.rows,):
-        raise InputError(f"x has {arguments.rows} rows, but y has shape {tuple(targets.shape)}.")
-    # Features that still carry a graph would send gradients into the module that made them.
-    return arguments.detach(), targets

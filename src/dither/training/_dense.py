@@ -41,7 +41,7 @@ def layers_of(module: nn.Module) -> list[Layer]:
 
 def loss_of(likelihood: Any) -> Loss:
     name = next((name for name, kind in likelihoods._BY_NAME.items() if type(likelihood) is kind), None)
-    if name is None or _is_customised(likelihood) or not is_built_in(likelihood.prior):
+    if name is None or not is_built_in(likelihood.prior):
         raise NotDense("the likelihood is not one of dither's own")
     given = likelihood._arguments()
     spread = next((value for key, value in given.items() if key != "df"), None)
@@ -57,6 +57,8 @@ def rows_of(
     if any(_is_customised(part) for part in model.modules()):
         raise NotDense("the model has hooks, or a replaced forward")
     _check_weights(model, layers, loss_of(likelihood))
+    if _is_customised(likelihood):
+        raise NotDense("the likelihood has hooks, or a replaced method")
     if (rows := source.in_memory()) is None:
         raise NotDense("the data is not a pair of tensors")
     arguments, y = rows

@@ -1,5 +1,6 @@
 """`dither.fit`: a posterior in one call."""
 
+import threading
 import warnings
 from typing import Any
 
@@ -19,6 +20,9 @@ from dither.training._data import as_source
 from dither.training._plan import METHODS, make_plan
 from dither.training._run import Run
 from dither.training._start import named_groups
+
+# Counting a model's cost installs global hooks, which would keep another thread's fit from being compiled.
+_planning = threading.RLock()
 
 
 def fit(
@@ -93,18 +97,19 @@ def fit(
         run = Run(model, likelihood, groups, prior, start, scatter, seed)
         if chains is None and start is not None:
             chains = len(start._components)
-        plan = make_plan(
-            method,
-            source,
-            run.origin.values(),
-            lambda: cost_of_a_row(model, source),
-            epochs=epochs,
-            batch_size=batch_size,
-            chains=chains,
-            options=options,
-        )
-        if compiled is not False:
-            run.compile(plan, source, required=compiled is True)
+        with _planning:
+            plan = make_plan(
+                method,
+                source,
+                run.origin.values(),
+                lambda: cost_of_a_row(model, source),
+                epochs=epochs,
+                batch_size=batch_size,
+                chains=chains,
+                options=options,
+            )
+            if compiled is not False:
+                run.compile(plan, source, required=compiled is True)
         if store is not None:
             store.belongs_to(run.identity(plan, source))
         posterior = run.carry_out(plan, source, held_out, store, progress=progress)

@@ -1,8 +1,9 @@
 """The chains of one call of `fit`, from their start to the pooled posterior."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
@@ -80,6 +81,7 @@ class Run:
             "params": self._groups,
             "scatter": self._scatter,
             "start": self._start,
+            "compiled": self._rows is not None,
         }
         for ignored in ("options", "batches", "draws_dir"):
             settings.pop(ignored, None)
@@ -103,11 +105,13 @@ class Run:
                 chains = self._side_by_side(plan, source, validation, show)
             else:
                 chains = self._in_turn(plan, source, validation, show, store)
-            for chain in chains:
-                last = self._posterior(chain)
-                self._finished += last._components
-                self._history += chain.history
-                self._evidence += last._record["evidence"]
+            # Closed even on an error, since it may hold the handler of Ctrl-C.
+            with contextlib.closing(chains):
+                for chain in chains:
+                    last = self._posterior(chain)
+                    self._finished += last._components
+                    self._history += chain.history
+                    self._evidence += last._record["evidence"]
 
         chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
         record = {
@@ -120,7 +124,7 @@ class Run:
 
     def _in_turn(
         self, plan: Plan, source: Source, validation: Source | None, show: Update, store: Checkpoint | None
-    ) -> Iterator[Chain]:
+    ) -> Generator[Chain, None, None]:
         """Yields each chain as it ends."""
         chain = (
             self._resume(plan, store.saved) if store and store.saved else self._new_chain(plan, 0, plan.steps)
@@ -145,7 +149,7 @@ class Run:
 
     def _side_by_side(
         self, plan: Plan, source: Source, validation: Source | None, show: Update
-    ) -> Iterator[Chain]:
+    ) -> Generator[Chain, None, None]:
         """Gives the same chains as `_in_turn`."""
         chains = [self._new_chain(plan, index, plan.steps) for index in range(plan.chains)]
 

@@ -79,6 +79,11 @@ def continue_from(start: Posterior, chain: int, module: nn.Module, likelihood: A
         tensors[name].data = torch.empty_like(tensors[name]).copy_(value)
     if isinstance(likelihood, nn.Module) and type(likelihood) is type(start._likelihood):
         learned = {name for name, tensor in likelihood.named_parameters() if tensor.requires_grad}
-        saved = unprefixed(LIKELIHOOD, values)
-        likelihood.load_state_dict({name: saved[name] for name in learned & saved.keys()}, strict=False)
+        saved, like = unprefixed(LIKELIHOOD, values), next(module.parameters())
+        # A noise level that has no shape yet would also take the saved one's dtype.
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        own = {
+            name: saved[name].to(dtype) for name in learned & saved.keys() if saved[name].is_floating_point()
+        }
+        likelihood.load_state_dict(own, strict=False)
     return unprefixed(MODEL, component.rho) if isinstance(component, MeanField) else {}

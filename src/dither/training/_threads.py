@@ -23,18 +23,19 @@ def run_together(runs: Sequence[Iterator[object]], watch: Callable[[], None], *,
             if workers == 1:
                 watch()
 
-    with one_thread():
-        if workers == 1:
-            for run in runs:
-                work(run)
-            return
-        with futures.ThreadPoolExecutor(workers, thread_name_prefix="dither-chain") as pool:
-            try:
-                pending = {pool.submit(work, run) for run in runs}
-                while pending:
-                    done, pending = futures.wait(pending, _SECONDS_BETWEEN_LOOKS, futures.FIRST_EXCEPTION)
-                    for future in done:
-                        future.result()
-                    watch()
-            finally:
-                stop.set()
+    if workers == 1:
+        for run in runs:
+            work(run)
+        return
+    # The first step compiles, and only this thread can be interrupted in that.
+    next(runs[0], None)
+    with one_thread(), futures.ThreadPoolExecutor(workers, thread_name_prefix="dither-chain") as pool:
+        try:
+            pending = {pool.submit(work, run) for run in runs}
+            while pending:
+                done, pending = futures.wait(pending, _SECONDS_BETWEEN_LOOKS, futures.FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+                watch()
+        finally:
+            stop.set()

@@ -10,6 +10,7 @@ import torch
 from numba import types
 from torch import Tensor
 
+from dither.errors import StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._dense_jobs import Layer, Log, Loss
 from dither.kernels.dense import _activations, _losses
@@ -92,6 +93,11 @@ class DenseLoop:
         return values.ctypes.data + -values.ctypes.data % _CACHE_LINE
 
     def _address(self, tensor: Tensor) -> int:
+        if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()):
+            raise StateError(
+                f"The compiled loop got a tensor of {tensor.dtype} on {tensor.device} that it cannot read. "
+                "Pass compiled=False."
+            )
         self._kept.append(tensor.detach())
         return tensor.data_ptr()
 
