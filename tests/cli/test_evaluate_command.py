@@ -67,7 +67,7 @@ def test_unseen_classes_and_missing_targets_are_reported(evaluate, classificatio
     assert (found["accuracy"], found["auroc"]) == (pytest.approx(1 / 3), None)
     assert "Skipped 1 row" in run.err
     assert "never met the class 'barn' (2 rows)" in run.err
-    assert "n/a" in evaluate(classification.model, frame[:2]).out
+    assert "n/a" in evaluate(classification.model, frame[:2].assign(kind=["barn", "flat"])).out
 
 
 def test_the_codes_for_missing_that_fit_was_given_still_hold(cli, regression):

@@ -52,7 +52,7 @@ def effects(study: Study, model: Any) -> list[Picture]:
     ranked = sorted(zip(model.feature_importances_, model._encoder.columns, strict=True), key=lambda p: -p[0])
     main = {column.name: share for share, column in ranked[:_MOST_EFFECTS] if share >= _NEGLIGIBLE_SHARE}
     columns = [column for _, column in ranked if column.name in main and column.used]
-    found = _effects.effects(model, study.inputs, columns, _shown_classes(study))
+    found = _effects.effects(model, study.settled, columns, _shown_classes(study))
     # One scale for all, so that a small effect looks small.
     low = min((effect.lower.min() for effect in found), default=0)
     high = max((effect.upper.max() for effect in found), default=0)
@@ -89,7 +89,7 @@ def class_legend(study: Study) -> list[tuple[str, str]]:
 def chains(study: Study, model: Any) -> list[Picture]:
     if model.method in ("map", "bbb"):
         return []
-    found = _traces.traces(model, study.inputs, study.y)
+    found = _traces.traces(model, study.settled, study.y)
     row = f"{'line' if study.inputs.index.name == 'line' else 'row'} {found.row}"
 
     def picture(title: str, caption: str, series: list[np.ndarray], ylabel: str) -> Picture:

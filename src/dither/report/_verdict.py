@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dither.tables._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
+from dither.tables._names import counted
 from dither.tables._scores import Labels, Numbers, compare, margin
 
 # A miss smaller than this does not matter, however many rows show it.
@@ -51,7 +52,7 @@ def judge(evaluation: Evaluation, *, warned: bool = False) -> Verdict:
         _familiarity(evaluation),
     ]
     if few:
-        text = f"Only {evaluation.rows} rows were scored, so every figure here is rough."
+        text = f"With only {counted(evaluation.rows, 'row')} scored, every figure here is rough."
         findings.append(Finding("Few rows", False, text))
     headlines = [
         (over_constant <= 0 and few, "Not shown to beat a constant guess", "poor"),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dither.errors import InputError
 from dither.tables._distributions import LabelledClassification
+from dither.tables._encoding import Encoded
 from dither.tables._ensemble import Stack
 from dither.tables._estimator import Estimator, one_or_all
 from dither.tables._targets import Targets, as_classes
@@ -63,7 +64,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
-        numbers = self._gather(self._encode(X)[0], lambda p: p.label)
+        numbers = self._gather(self._encode(X), lambda p: p.label)
         labels = [classes[chosen] for classes, chosen in zip(self._classes, numbers, strict=True)]
         if len(labels) == 1:
             return labels[0]
@@ -71,18 +72,18 @@ class BayesianClassifier(ClassifierMixin, Estimator):
 
     def predict_proba(self, X: Any) -> Any:
         """The probability of each class, in the order of `classes_`."""
-        return one_or_all(self._gather(self._encode(X)[0], lambda p: p.probs))
+        return one_or_all(self._gather(self._encode(X), lambda p: p.probs))
 
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithm of `predict_proba`, which stays finite where the probability rounds to 0."""
-        return one_or_all(self._gather(self._encode(X)[0], lambda p: p._log_mixture()))
+        return one_or_all(self._gather(self._encode(X), lambda p: p._log_mixture()))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _gather(self, x: Tensor, field: Callable[[LabelledClassification], Tensor]) -> list[np.ndarray]:
+    def _gather(self, x: Encoded, field: Callable[[LabelledClassification], Tensor]) -> list[np.ndarray]:
         """A field of every row's distribution, for each column of labels."""
         results: list[np.ndarray] = []
         for rows, found in self._distributions(x):

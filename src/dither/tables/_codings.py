@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dither.tables._cells import MissingCodes
-from dither.tables._columns import TRUTH, Labels, date_column, read_numbers, read_times
+from dither.tables._columns import TRUTH, Labels, date_column, known_labels, read_numbers, read_times
 from dither.tables._dates import DAY
 from dither.tables._names import as_text, counted, label_key, quoted
 
@@ -95,6 +95,8 @@ class Measure:
                 )
         elif kind == "time":
             values = read_times(column, na=na)
+        elif (self.low, self.high) == (0, 1) and (truths := _truths_as_digits(column, na)) is not None:
+            values = truths
         else:
             usual = (min(self.low / 3, self.low * 3), max(self.high / 3, self.high * 3))
             values = read_numbers(column, na=na, usual=usual)
@@ -139,15 +141,21 @@ class OneHot:
         return len(self.levels) + bool(self.rare) + self.marks_missing
 
     def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
+        slots, findings = self.slots(column, na)
+        switch_on(slots, out)
+        return findings
+
+    def slots(self, column: pd.Series, na: MissingCodes) -> tuple[np.ndarray, Findings]:
+        """For each row the input that is on, or -1."""
         slots = dict.fromkeys(self.rare, len(self.levels))
         slots |= {label_key(level): at for at, level in enumerate(self.levels)}
         labels = Labels.of(column, na, signs="-" in slots)
+        keys = known_labels(labels.keys, slots)
         # A new level is most like the rare ones. Without those it switches on no input.
-        of_label = [slots.get(key, len(self.levels) if self.rare else -1) for key in labels.keys]
-        of_row = np.array([*of_label, self.width - 1 if self.marks_missing else -1])[labels.codes]
-        rows = np.flatnonzero(of_row >= 0)
-        out[rows, of_row[rows]] = 1
-        return _findings(column, labels, [key not in slots for key in labels.keys], self.marks_missing)
+        new = len(self.levels) if self.rare else -1
+        of_label = [new if key is None else slots[key] for key in keys]
+        of_row = np.array([*of_label, self.width - 1 if self.marks_missing else -1], np.int16)[labels.codes]
+        return of_row, _findings(column, labels, [key is None for key in keys], self.marks_missing)
 
 
 @dataclass(frozen=True)
@@ -182,6 +190,22 @@ CODINGS: dict[str, type[Coding]] = {
     "category": OneHot,
     "boolean": Switch,
 }
+
+
+def switch_on(slots: np.ndarray, out: np.ndarray) -> None:
+    rows = np.flatnonzero(slots >= 0)
+    out[rows, slots[rows]] = 1
+
+
+def _truths_as_digits(column: pd.Series, na: MissingCodes) -> np.ndarray | None:
+    """A column that training had as 1 and 0 may come back from a spreadsheet as TRUE and FALSE."""
+    first = next(iter(column.iloc[:1000].dropna()), None)
+    if not isinstance(first, str) or not first.isalpha():
+        return None
+    labels = Labels.of(column, na)
+    if not set(labels.keys) <= set(TRUTH):
+        return None
+    return np.array([*(TRUTH[key] for key in labels.keys), np.nan])[labels.codes]
 
 
 def _supported_periods(seconds: np.ndarray) -> list[float]:

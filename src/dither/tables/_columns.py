@@ -1,6 +1,7 @@
 """What a column holds, and its cells as numbers, dates or labels."""
 
 import re
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ _TRUTH_PAIRS = (
     *(("wahr", "falsch"), ("ja", "nein"), ("vrai", "faux"), ("oui", "non"), ("verdadero", "falso")),
 )
 TRUTH = {word: word == pair[0] for pair in _TRUTH_PAIRS for word in pair}
+_TRUTH_OR_DIGIT = TRUTH | {"1": True, "0": False}
+_PLAIN_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,](\d\d?|\d{4,}))?")
 
 _MOST_ROWS_JUDGED = 20_000
 _MOST_CODES = 20
@@ -57,6 +60,24 @@ class Labels(NamedTuple):
         spellings[:] = [tidy(v) if isinstance(v, str) else v for v in cells.values.take(chosen).tolist()]
         codes = cells.spread(places, -1)
         return cls(codes, distinct.tolist(), spellings, np.bincount(codes[codes >= 0]))
+
+
+def known_labels(keys: Iterable[str], known: Collection[str]) -> list[str | None]:
+    """For each key the known one that it means, even if another program saved it. None if there is none."""
+    meanings: dict[str, str | None] = {}
+    truths = {_TRUTH_OR_DIGIT.get(key) for key in known} == {True, False}
+
+    def meaning(key: str) -> str:
+        if truths and key in _TRUTH_OR_DIGIT:
+            return "true" if _TRUTH_OR_DIGIT[key] else "false"
+        # Spreadsheets change the decimal mark and drop zeros. With three decimals it may be thousands.
+        number = _PLAIN_NUMBER.fullmatch(key)
+        return f"{number[1]}{number[2]}.{(number[3] or '').rstrip('0')}" if number else key
+
+    for key in known:
+        # Where training told 1.1 from 1.10, another spelling could be either.
+        meanings[meaning(key)] = None if meaning(key) in meanings else key
+    return [key if key in known else meanings.get(meaning(key)) for key in keys]
 
 
 def read_labels(column: pd.Series, *, na: MissingCodes = ()) -> np.ndarray:
@@ -159,6 +180,8 @@ def _measured_kind(column: pd.Series, na: MissingCodes) -> str | None:
     good, stray = cells.counts[fits[kind]], cells.counts[filled & ~fits[kind]]
     share = stray.sum() / (good.sum() + stray.sum())
     if len(good) <= _MOST_CODES:
+        if kind == "number" and (filled & matches(cells.texts, r"^\d+ ?\+$")).any():
+            return None
         # Codes such as 1, 2, 3, "4+" are labels, once the words are too many to be slips.
         return kind if share <= 0.01 or (stray.sum() < 10 and share <= 0.25) else None
     return kind if share <= 0.05 or (len(stray) <= min(10, len(good) / 10) and share < 0.5) else None

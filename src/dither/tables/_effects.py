@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dither.tables._codings import OneHot
 from dither.tables._columns import Labels, read_dates, read_numbers, read_times
 from dither.tables._encoding import Column
 from dither.tables._names import as_text
@@ -38,7 +39,7 @@ def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: li
     stacks, found = model._stacks(_DRAWS), []
     for column in columns:
         assert column.coding is not None
-        grid, cells = _grid(inputs[column.name].iloc[rows[:_GRID_ROWS]], column.kind, model._encoder.na)
+        grid, cells = _grid(inputs[column.name].iloc[rows[:_GRID_ROWS]], column, model._encoder.na)
         if not len(grid):
             continue
         encoded = np.zeros((len(grid), column.coding.width), dtype=np.float32)
@@ -61,26 +62,30 @@ def each_draw(distribution: Any, classes: list[int]) -> np.ndarray:
     return (distribution._offset + distribution._scale * distribution._mixture.parts.mean).numpy()
 
 
-def _grid(cells: pd.Series, kind: str, na: Any) -> tuple[np.ndarray, pd.Series]:
+def _grid(cells: pd.Series, column: Column, na: Any) -> tuple[np.ndarray, pd.Series]:
     """The points to show, and the same as cells for the encoder."""
-    if kind == "number":
+    if column.kind == "number":
         grid = _spread(read_numbers(cells, na=na))
-    elif kind == "time":
+    elif column.kind == "time":
         seconds = _spread(read_times(cells, na=na))
         return seconds / 3600, pd.Series(pd.to_timedelta(seconds, unit="s"))
-    elif kind == "date":
+    elif column.kind == "date":
         grid = _dates(read_dates(cells, na=na))
     else:
-        return _levels(Labels.of(cells, na))
+        return _levels(Labels.of(cells, na), column.coding.rare if isinstance(column.coding, OneHot) else [])
     return grid, pd.Series(grid)
 
 
-def _levels(labels: Labels) -> tuple[np.ndarray, pd.Series]:
+def _levels(labels: Labels, rare: list[str]) -> tuple[np.ndarray, pd.Series]:
     """The commonest. A missing cell counts as one, since its being missing can be what matters."""
     counts = np.append(labels.counts, (labels.codes < 0).sum())
-    shown = np.sort(np.argsort(-counts, kind="stable")[: min(_MOST_LEVELS, np.count_nonzero(counts))])
     names = [as_text(label) for label in labels.spellings]
-    return np.array([*names, "(missing)"], dtype=object)[shown], pd.Series([*names, ""]).iloc[shown]
+    titles, pooled = [*names, "(missing)"], np.flatnonzero(pd.Index(labels.keys).isin(rare))
+    if len(pooled) > 1:
+        # The rare levels share an input, so one stands for all.
+        counts[pooled[0]], counts[pooled[1:]], titles[pooled[0]] = counts[pooled].sum(), 0, "(rare ones)"
+    shown = np.sort(np.argsort(-counts, kind="stable")[: min(_MOST_LEVELS, np.count_nonzero(counts))])
+    return np.array(titles, dtype=object)[shown], pd.Series([*names, ""]).iloc[shown]
 
 
 def _spread(values: np.ndarray) -> np.ndarray:

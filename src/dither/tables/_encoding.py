@@ -3,14 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dither.errors import FileError, InputError
 from dither.tables._cells import MissingCodes
-from dither.tables._codings import CODINGS, Coding, OneHot
+from dither.tables._codings import CODINGS, Coding, OneHot, switch_on
 from dither.tables._columns import kind_of
 from dither.tables._limits import MOST_ENCODED_VALUES, check_size
 from dither.tables._names import as_text, listed, matching_columns, nearest_column, quoted
@@ -23,10 +23,42 @@ _WHY_DROPPED = {
 }
 
 
-class Encoded(NamedTuple):
-    values: np.ndarray
+@dataclass(frozen=True)
+class Encoded:
+    """A table that has been read whole. A category takes up to 66 inputs, so those are spread on demand."""
+
+    width: int
+    dense: np.ndarray  # The inputs that are not of categories,
+    places: np.ndarray  # and where they go among all.
+    categories: list[tuple[slice, np.ndarray]]  # The span of each, and the input that is on in each row.
     unseen: np.ndarray  # For each row, whether it has a category that training did not.
     notes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.dense)
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.rows(slice(None))
+
+    def rows(self, chosen: slice | np.ndarray) -> np.ndarray:
+        dense = self.dense[chosen]
+        if len(self.places) == self.width:
+            return dense
+        _check_encoded_size(len(dense), self.width)
+        values = np.zeros((len(dense), self.width), dtype=np.float32)
+        values[:, self.places] = dense
+        for span, slots in self.categories:
+            switch_on(slots[chosen], values[:, span])
+        return values
+
+
+def _check_encoded_size(rows: int, width: int) -> None:
+    if rows * width > MOST_ENCODED_VALUES:
+        raise InputError(
+            f"{rows:,} rows of {width:,} inputs are more than the limit of "
+            f"{MOST_ENCODED_VALUES:,} values. Use fewer rows at a time, or fewer columns."
+        )
 
 
 @dataclass(frozen=True)
@@ -90,21 +122,25 @@ class Encoder:
         return max([1, *(column.span.stop for column in self.columns[-1:])])
 
     def transform(self, frame: pd.DataFrame) -> Encoded:
-        if len(frame) * self.width > MOST_ENCODED_VALUES:
-            raise InputError(
-                f"{len(frame):,} rows of {self.width:,} inputs are more than the limit of "
-                f"{MOST_ENCODED_VALUES:,} values. Use fewer rows at a time, or fewer columns."
-            )
+        """Reads each column whole, since one cell can settle what all the others mean."""
+        spans = [column.span for column in self.columns if not isinstance(column.coding, OneHot)]
+        inputs = np.array([at for span in spans for at in range(span.start, span.stop)], dtype=np.intp)
+        _check_encoded_size(len(frame), len(inputs))
         places = self._places(frame)
-        values = np.zeros((len(frame), self.width), dtype=np.float32)
-        unseen, notes = np.zeros(len(frame), dtype=bool), []
+        dense = np.zeros((len(frame), len(inputs)), dtype=np.float32)
+        unseen, notes, categories = np.zeros(len(frame), dtype=bool), [], []
         for column in self.columns:
             if column.coding and len(frame):
                 cells = frame.iloc[:, places[column.name]]
-                findings = column.coding.write(cells, column.kind, self.na, values[:, column.span])
+                if isinstance(column.coding, OneHot):
+                    slots, findings = column.coding.slots(cells, self.na)
+                    categories.append((column.span, slots))
+                else:
+                    out = dense[:, np.searchsorted(inputs, column.start) :][:, : column.coding.width]
+                    findings = column.coding.write(cells, column.kind, self.na, out)
                 unseen |= findings.unseen
                 notes += findings.notes
-        return Encoded(values, unseen, notes)
+        return Encoded(self.width, dense, inputs, categories, unseen, notes)
 
     def describe(self) -> dict[str, Any]:
         """Plain JSON data, from which `from_description` makes an equal encoder."""

@@ -1,6 +1,7 @@
 """What the regressor and the classifier share."""
 
 import abc
+import dataclasses
 import functools
 import json
 import math
@@ -19,7 +20,7 @@ from dither import _checks
 from dither.errors import DitherWarning, InputError
 from dither.posterior import _archive
 from dither.tables import _importance, _model, _new_categories
-from dither.tables._encoding import Encoder
+from dither.tables._encoding import Encoded, Encoder
 from dither.tables._ensemble import BLOCK_ROWS, Ensemble, Stack
 from dither.tables._familiarity import Familiarity
 from dither.tables._features import Features
@@ -28,7 +29,7 @@ from dither.tables._targets import Targets, read_targets
 
 # Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
 _BATCH_OUTPUTS, _MOST_OUTPUTS = 2**21, 2**28
-_MOST_BATCH_ROWS = 2**16
+_MOST_BATCH_ROWS, _MOST_BATCH_INPUTS = 2**16, 2**22
 
 
 class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
@@ -81,22 +82,24 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
         It holds every draw of every row. `draws` takes fewer than all, evenly from the run.
         """
-        x, _ = self._encode(X)
+        x = self._encode(X)
         stacks = self._stacks(None if draws is None else _checks.count("draws", draws))
         if len(x) > (most := _MOST_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)):
             raise InputError(
                 f"The distribution of {len(x):,} rows under {len(stacks[0].shares)} draws would take too "
                 f"much memory. Pass at most {most:,} rows at a time, or fewer draws=."
             )
-        return self._distribution(stacks, [stack.outputs(x) for stack in stacks])
+        return self._distribution_of(stacks, x.values)
 
     def unfamiliar(self, X: Any) -> np.ndarray:
         """True for each row that is unlike the training data, or has a surprising new category.
 
         Of rows from the same source as the training data, a share `false_alarm_rate_` is flagged.
         """
-        x, unseen = self._encode(X, warn=False)
-        return self._familiarity.unfamiliar(x) | unseen
+        x = self._encode(X, warn=False)
+        size = _most_batch_rows(x)
+        batches = (slice(start, start + size) for start in range(0, max(len(x), 1), size))
+        return np.concatenate([self._unfamiliar(x, rows) for rows in batches])
 
     def diagnose(self) -> Any:
         """The posterior's printable verdict, with `.ok` and `.warnings`."""
@@ -139,21 +142,25 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
     def _in_batches(self, X: Any) -> Iterator[tuple[slice, Any, np.ndarray]]:
         """The rows, their distribution and their `unfamiliar` flags, in bounded memory."""
-        x, unseen = self._encode(X)
-        return (
-            (rows, distribution, self._familiarity.unfamiliar(x[rows]) | unseen[rows])
-            for rows, distribution in self._distributions(x)
-        )
+        x = X if isinstance(X, Encoded) else self._encode(X)
+        return ((rows, found, self._unfamiliar(x, rows)) for rows, found in self._distributions(x))
 
-    def _distributions(self, x: Tensor) -> Iterator[tuple[slice, Any]]:
+    def _unfamiliar(self, x: Encoded, rows: slice) -> np.ndarray:
+        return self._familiarity.unfamiliar(torch.from_numpy(x.rows(rows))) | x.unseen[rows]
+
+    def _distribution_of(self, stacks: list[Stack], values: np.ndarray) -> Any:
+        return self._distribution(stacks, [stack.outputs(torch.from_numpy(values)) for stack in stacks])
+
+    def _distributions(self, x: Encoded) -> Iterator[tuple[slice, Any]]:
         stacks = self._stacks(None)
         size = _BATCH_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)
-        size = min(max(size, 1), _MOST_BATCH_ROWS)
+        size = min(max(size, 1), _most_batch_rows(x))
         # The networks run on whole blocks, even if a block has too many classes for one distribution.
         run = max(size // BLOCK_ROWS, 1) * BLOCK_ROWS
         # An empty table still gives one batch, from which the results take their shape.
         for start in range(0, max(len(x), 1), run):
-            outputs = [stack.outputs(x[start : start + run]) for stack in stacks]
+            values = torch.from_numpy(x.rows(slice(start, start + run)))
+            outputs = [stack.outputs(values) for stack in stacks]
             first = start
             for parts in zip(*(one.split(size, dim=1) for one in outputs), strict=True):
                 rows = slice(first, first + parts[0].shape[1])
@@ -163,8 +170,8 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
     def _stacks(self, draws: int | None) -> list[Stack]:
         return [ensemble.stack(draws) for ensemble in self._ensembles]
 
-    def _encode(self, X: Any, *, warn: bool = True) -> tuple[Tensor, np.ndarray]:
-        """The inputs of the network, and which rows have a surprising category."""
+    def _encode(self, X: Any, *, warn: bool = True) -> Encoded:
+        """The inputs of the network. Only the rows with a surprising category count as `unseen`."""
         check_is_fitted(self)
         names = [column.name for column in self._encoder.columns]
         frame = lined_up(as_frame(X), names, type(self).__name__)
@@ -174,7 +181,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         unseen = _new_categories.surprising(
             self._encoder, frame, encoded.unseen, self._familiarity.open_ended
         )
-        return torch.from_numpy(encoded.values), unseen
+        return dataclasses.replace(encoded, unseen=unseen)
 
     def _training_settings(self) -> dict[str, Any]:
         hidden = self.hidden
@@ -209,16 +216,16 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             return
         for index, ensemble in enumerate(self._ensembles):
             skill = ensemble.posterior._record["assessment"]["training"]
-            which = f" to column {index} of y" if len(self._ensembles) > 1 else ""
+            which = f" to target column {index}" if len(self._ensembles) > 1 else ""
             if not skill.get("finite", True):
                 yield (
                     f"The fit{which} diverged, and some predictions are not finite. Look for wild values in "
-                    "y, raise effort, or try another random_state."
+                    "the target, raise the effort, or try another seed."
                 )
             elif not constant and skill.get("gain", math.inf) <= 2 * skill.get("gain_error", 0.0):
                 yield (
-                    f"The fit{which} is no better than a constant, even on the training rows. Check that X "
-                    "and y belong together, add rows or columns, or raise effort."
+                    f"The fit{which} is no better than a constant, even on the training rows. Check that "
+                    "the target belongs to these rows, add rows or columns, or raise the effort."
                 )
 
     def _adopt(
@@ -256,6 +263,10 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             "familiarity": self._familiarity.describe(),
             "importances": self.feature_importances_.tolist(),
         }
+
+
+def _most_batch_rows(x: Encoded) -> int:
+    return min(_MOST_BATCH_ROWS, max(_MOST_BATCH_INPUTS // x.width, 1))
 
 
 def one_or_all(items: list[Any]) -> Any:

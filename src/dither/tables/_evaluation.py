@@ -1,6 +1,5 @@
 """Scores a fitted estimator, and its baselines, on rows whose target is known."""
 
-import warnings
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,8 +8,10 @@ import numpy as np
 import pandas as pd
 import torch
 
-from dither.errors import DitherWarning, InputError
+from dither.errors import InputError
 from dither.tables import _baselines
+from dither.tables._columns import known_labels
+from dither.tables._encoding import Encoded
 from dither.tables._names import as_text, counted, label_key, listed, quoted
 from dither.tables._scores import LEVELS, UNSEEN, Forecast, Labels, Numbers
 from dither.tables._task import read_target
@@ -78,6 +79,11 @@ def evaluate(model: Any, inputs: pd.DataFrame, truth: pd.Series) -> Evaluation:
         inputs = inputs[target.present]
     if classes is not None and target.classes is not None:
         actual, unseen = _renumbered(actual, target.classes, classes)
+    if classes is not None and sum(unseen.values()) == len(actual):
+        raise InputError(
+            f"No row can be scored: {quoted(truth.name)} holds {listed(unseen)}, and the model's classes are "
+            f"{listed(classes)}. Spell them as in training."
+        )
     if unseen:
         notes.append(
             f"The model never met the class{'es' * (len(unseen) > 1)} {listed(unseen)} "
@@ -93,10 +99,11 @@ def evaluate(model: Any, inputs: pd.DataFrame, truth: pd.Series) -> Evaluation:
 
     parts: dict[str, list[Any]] = defaultdict(list)
     flagged = 0
-    for rows, distribution, unfamiliar in model._in_batches(inputs):
+    encoded = model._encode(inputs)
+    for rows, distribution, unfamiliar in model._in_batches(encoded):
         flagged += int(unfamiliar.sum())
         parts[MODEL].append((_numbers if classes is None else _labels)(distribution, actual[rows]))
-        x = model._encoder.transform(inputs.iloc[rows]).values
+        x = encoded.rows(rows)
         for name, baseline in baselines.items():
             parts[name].append(_baseline_forecast(baseline, x, actual[rows]))
     return Evaluation(
@@ -105,7 +112,7 @@ def evaluate(model: Any, inputs: pd.DataFrame, truth: pd.Series) -> Evaluation:
         unseen=unseen,
         unfamiliar=flagged / len(actual),
         false_alarm_rate=float(model.false_alarm_rate_),
-        intervals=_intervals(model, inputs, actual) if classes is None else None,
+        intervals=_intervals(model, encoded, actual) if classes is None else None,
         skipped=skipped,
         notes=notes,
     )
@@ -115,7 +122,8 @@ def _renumbered(actual: np.ndarray, met: np.ndarray, classes: list[str]) -> tupl
     """From places among the table's classes to places among the model's."""
     exact = {label: at for at, label in enumerate(classes)}
     loose = {label_key(label): at for at, label in enumerate(classes)}
-    places = np.array([exact.get(as_text(label), loose.get(label_key(label), UNSEEN)) for label in met])
+    nearest = [UNSEEN if key is None else loose[key] for key in known_labels(map(label_key, met), loose)]
+    places = np.array([exact.get(as_text(label), at) for label, at in zip(met, nearest, strict=True)])
     counts = np.bincount(actual)
     return places[actual], {as_text(met[at]): int(counts[at]) for at in np.flatnonzero(places == UNSEEN)}
 
@@ -141,11 +149,9 @@ def _baseline_forecast(baseline: _baselines.Baseline, x: np.ndarray, actual: np.
     return Labels.of(actual, predicted)
 
 
-def _intervals(model: Any, inputs: pd.DataFrame, actual: np.ndarray) -> Intervals:
+def _intervals(model: Any, encoded: Encoded, actual: np.ndarray) -> Intervals:
     rows = np.sort(np.random.default_rng(0).permutation(len(actual))[:_SAMPLE_ROWS])
-    # What is odd about these rows has been said of the whole table.
-    with warnings.catch_warnings(action="ignore", category=DitherWarning):
-        distribution = model.predict_distribution(inputs.iloc[rows])
+    distribution = model._distribution_of(model._stacks(None), encoded.rows(rows))
     fields = distribution.mean, *distribution.interval(0.9)
     columns = np.stack([actual[rows], *(field.flatten().numpy() for field in fields)])
     return Intervals(*columns[:, np.isfinite(columns).all(0)])

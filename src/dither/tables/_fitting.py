@@ -1,6 +1,5 @@
 """The two fits of a study: a trial that is scored on held-out rows, and the model that is kept."""
 
-import dataclasses
 import warnings
 from typing import Any
 
@@ -19,26 +18,26 @@ def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
     """`settings` are the estimator's. Even the scaling and the categories come from the other rows alone."""
     held_out = study.held_out
     assert held_out is not None
-    # Without some of its rows, a column of codes such as 1, 2, "3+" could pass for numbers.
-    categories = {name: "category" for name, kind in study.kinds.items() if kind == "category"}
-    study = dataclasses.replace(study, inputs=study.inputs[list(study.kinds)].astype(categories))
     # Any warning would be about a model that is thrown away.
     with warnings.catch_warnings(action="ignore", category=DitherWarning):
         model = fitted(study, settings, ~held_out)
-        return evaluate(model, study.inputs[held_out], _target(study, held_out))
+        return evaluate(model, study.settled[held_out], _target(study, held_out))
 
 
-def fitted(study: Study, settings: dict[str, Any], rows: np.ndarray | slice = slice(None)) -> Any:
+def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = None) -> Any:
     """An estimator with its baselines, which are saved with it."""
     model: Any = BayesianRegressor() if study.classes is None else BayesianClassifier()
     known = {name: value for name, value in settings.items() if name in model.get_params()}
-    inputs, y, classes = study.inputs.iloc[rows], study.y[rows], 0
+    rows = slice(None) if part is None else part
+    settled, y, classes = study.settled.iloc[rows], study.y[rows], 0
+    # The model that is kept learns from the cells as written how later files may spell them.
+    inputs = study.inputs if part is None else settled
     model.set_params(na=study.na, **known).fit(inputs, _target(study, rows))
     if study.classes is not None:
         # The earliest rows need not have every class.
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
     some = _baselines.rows_for_linear(y, classes, model._encoder.width)
-    x = model._encoder.transform(inputs.iloc[some]).values
+    x = model._encoder.transform(settled.iloc[some]).values
     model._about["baselines"] = {
         LINEAR: _baselines.linear(x, y[some], classes),
         CONSTANT: _baselines.constant(y, classes),

@@ -184,7 +184,14 @@ def _holds_units(body: list[Row]) -> bool:
     words = _words_over_figures(body)
     bracketed = all(re.fullmatch(r"[(\[].*[)\]]", cell) for cell in body[0][1] if cell)
     # A word in the only column of figures is more likely a slip, and is reported as one.
-    return words > 0 and (bracketed or len(_figure_columns(body[1:])) > 1)
+    return words > 0 and (bracketed or (len(_figure_columns(body[1:])) > 1 and not _shares_a_value(body)))
+
+
+def _shares_a_value(rows: list[Row]) -> bool:
+    """Whether a cell of the first row comes again in its column, as a category does and a unit does not."""
+    first = rows[0][1]
+    again = {one for _, cells in rows[1:] for one, other in zip(first, cells, strict=False) if one == other}
+    return not Cells.of(pd.Series(list(again), dtype=TEXT)).unmeasured().all()
 
 
 def _gather(rows: Iterator[Row], width: int, name: str, unit: str) -> tuple[pd.DataFrame, list[int]]:

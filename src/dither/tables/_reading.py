@@ -145,9 +145,17 @@ def _read_workbook(file: BinaryIO, name: str, expected: Collection[str]) -> Tabl
     # Typed numbers are spelled with the decimal mark of those kept as text, so that one rule reads both.
     written = {cell.strip() for row in grid[:_ROWS_OF_EVIDENCE] for cell in row if isinstance(cell, str)}
     mark = "," if Readings.of(pa.array(written, pa.string())).marks() == {","} else "."
-    cells = ([_cell_text(cell, mark) for cell in row] for row in grid)
-    frame, notes = lay_out(enumerate(cells, 1), name, "row", expected)
-    if _record_conventions(frame) == {mark} or mark == ",":
+
+    def laid_out(mark: str) -> tuple[pd.DataFrame, list[str], set[str]]:
+        cells = ([_cell_text(cell, mark) for cell in row] for row in grid)
+        frame, notes = lay_out(enumerate(cells, 1), name, "row", expected)
+        return frame, notes, _record_conventions(frame)
+
+    frame, notes, marks = laid_out(mark)
+    if mark == "." and marks == {","}:
+        # The points were in labels or titles, and the columns of numbers have commas.
+        frame, notes, marks = laid_out(mark := ",")
+    if marks == {mark} or mark == ",":
         frame.attrs[DECIMAL_MARK] = mark
     others = [other.name for other in sheets if other is not sheet]
     passed_over = f", not {listed(others)}" if others else ""

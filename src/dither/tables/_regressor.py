@@ -64,7 +64,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean of each row; with `return_std`, its standard deviation too, noise included."""
-        x, _ = self._encode(X)
+        x = self._encode(X)
         shape = (len(x),) if self._flat else (len(x), len(self._scale))
         mean, std = np.empty(shape), np.empty(shape)
         for rows, distribution in self._distributions(x):

@@ -1,5 +1,6 @@
 """All that is settled about a table before training. It loads no torch, so mistakes are caught at once."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from dither.tables._columns import kind_of, read_dates, read_numbers
 from dither.tables._encoding import Encoder
 from dither.tables._names import counted, find_column, listed, quoted
 from dither.tables._reading import Table
-from dither.tables._suspicions import leaks, missing_codes
+from dither.tables._suspicions import leaks, missing_codes, wild_target
 from dither.tables._task import Target, check_learnable, choose_task, read_target
 
 _RARE = 5
@@ -36,6 +37,21 @@ class Study:
     split: str  # Which rows those are, in words.
     notes: list[str]
     warnings: list[str]
+
+    @functools.cached_property
+    def settled(self) -> pd.DataFrame:
+        """The used columns, typed, so that any of their rows read as they do in the whole table.
+
+        On its own, a part may lack the date that shows the day is first, or the "3+" that makes 1 a label.
+        """
+
+        def typed(column: pd.Series, kind: str) -> pd.Series | np.ndarray:
+            if kind in ("number", "date"):
+                return (read_numbers if kind == "number" else read_dates)(column, na=self.na)
+            return column.astype("category") if kind == "category" else column
+
+        columns = {name: typed(self.inputs[name], kind) for name, kind in self.kinds.items()}
+        return pd.DataFrame(columns, index=self.inputs.index, copy=False)
 
 
 def prepare(
@@ -80,7 +96,7 @@ def prepare(
         *leaks(inputs[list(kinds)], y if found.classes is None else found.classes[y],
                classification=found.classes is not None, na=na),
         *missing_codes(frame[[*kinds, target]], na=na),
-        *_rare_classes(y, found.classes),
+        *(wild_target(frame[target], y) if found.classes is None else _rare_classes(y, found.classes)),
     ]  # fmt: skip
     held_out, split = _hold_out(y, found.classes, None if time is None else frame[time], na, seed)
     return Study(
@@ -117,8 +133,8 @@ def _check_counts(column: pd.Series, target: Target) -> None:
         )
 
 
-def _rare_classes(y: np.ndarray, classes: np.ndarray | None) -> list[str]:
-    if classes is None or not len(rare := classes[np.bincount(y) < _RARE]):
+def _rare_classes(y: np.ndarray, classes: np.ndarray) -> list[str]:
+    if not len(rare := classes[np.bincount(y) < _RARE]):
         return []
     subject = f"The class {listed(rare)} has" if len(rare) == 1 else f"The classes {listed(rare)} each have"
     return [

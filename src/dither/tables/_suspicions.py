@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from dither.errors import InputError
-from dither.tables._cells import MissingCodes
+from dither.tables._cells import MissingCodes, cell_at
 from dither.tables._codings import center_and_scale
 from dither.tables._columns import Labels, kind_of, read_numbers
 from dither.tables._names import as_text, counted, listed, quoted
@@ -16,6 +16,7 @@ _NINES = re.compile(r"-?9{2,}(\.9+)?|-9|-?(7{3,}|8{3,})|-?9{2,}8")
 _OTHER_CODES = re.compile(r"-[1-9]0{2,}|-32768|32767|65535")
 _MOST_ROWS = 20_000
 _FEWEST_ROWS = 30
+_WILD_GAP = 10
 _MOST_TERMS = 5
 _MOST_CANDIDATE_TERMS = 100
 
@@ -58,8 +59,28 @@ def _codes(values: np.ndarray) -> Iterator[tuple[str, int]]:
         if code == "-1":
             piled &= rows > 3 * (np.abs(values - extreme) == gaps[0]).sum() or gaps[0] > 5
             apart = False
-        if (apart and (rows >= 3 or (nines and far))) or (piled and rows >= 3):
+        lone_negative = nines and extreme <= -99 and (values < 0).sum() == rows and len(gaps) >= 10
+        if (apart and (rows >= 3 or (nines and far))) or (piled and rows >= 3) or lone_negative:
             yield code, rows
+
+
+def wild_target(column: pd.Series, values: np.ndarray) -> list[str]:
+    """A warning if a few of the column's `values` lie beyond a gap many times as wide as all the rest."""
+    if len(values) < _FEWEST_ROWS or any(_codes(values)):
+        return []
+    # Halved, since the difference of two finite numbers need not be finite.
+    distances = np.abs(values / 2 - np.quantile(values, 0.5, method="lower") / 2)
+    farthest = np.sort(distances)[-max(len(values) // 100, 1) - 1 :]
+    gaps = (farthest[:-1] > 0) & (farthest[1:] / (2 * _WILD_GAP) > farthest[:-1])
+    if not gaps.any():
+        return []
+    wild = distances > farthest[gaps.argmax()]
+    more = f" (and {wild.sum() - 1:,} more like it)" if wild.sum() > 1 else ""
+    return [
+        f"{cell_at(column, int(wild.argmax()))}{more}, far from its other values, which run from "
+        f"{values[~wild].min():.6g} to {values[~wild].max():.6g}. That distorts the scores and the "
+        "baselines. If it is a slip, correct the cell or declare it with --na."
+    ]
 
 
 def leaks(
