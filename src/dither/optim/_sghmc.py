@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from dither.optim._base import Schedule
-from dither.optim._sampler import Sampler
+from dither.optim._leaping_sampler import LeapingSampler
 
 
-class SGHMC(Sampler):
+class SGHMC(LeapingSampler):
     """Stochastic gradient Hamiltonian Monte Carlo. With u = g - ∇log p(w)/N and ξ ~ N(0, I):
 
         v ← (1 - a)·v - lr·u + sqrt(2·max(a·T - b, 0)·lr/N)·ξ        w ← w + v

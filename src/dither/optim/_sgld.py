@@ -6,10 +6,10 @@ from typing import Any
 from torch import nn
 
 from dither.optim._base import Schedule
-from dither.optim._sampler import Sampler
+from dither.optim._leaping_sampler import LeapingSampler
 
 
-class SGLD(Sampler):
+class SGLD(LeapingSampler):
     """Stochastic gradient Langevin dynamics. With u = g - ∇log p(w)/N and ξ ~ N(0, I):
 
         w ← w - lr·u + sqrt(2·lr·T/N)·ξ

@@ -21,6 +21,9 @@ class Thermometer:
         self._noise: dict[str, list[float]] = {}
         self._curve: dict[str, Tensor] = {}
 
+    def read_at_most_every(self, steps: int) -> None:
+        self._trace.stride = max(self._trace.stride, steps)
+
     def before_step(self, batch: Sequence[Work], num_data: float, lengths: Sequence[float]) -> None:
         """A tensor's step length sqrt(lr/N) is its entry in `lengths`, times any tuned lengths it has."""
         self._steps += 1
