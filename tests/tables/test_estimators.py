@@ -255,7 +255,8 @@ def test_intervals_for_a_million_rows_stay_under_two_gigabytes():
     script = """
 import numpy as np, dither
 x = np.random.default_rng(0).normal(size=(1_000_000, 10))
-estimator = dither.BayesianRegressor(hidden=(8,), random_state=0).fit(x[:200], x[:200, :2].prod(1))
+estimator = dither.BayesianRegressor(likelihood="gaussian", hidden=(8,), random_state=0)
+estimator.fit(x[:200], x[:200, :2].prod(1))
 print(sum(len(part.interval(0.9)[0]) for _, part, _ in estimator._in_batches(x)))
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
