@@ -196,7 +196,7 @@ def test_short_rows_are_padded_and_reported(read):
         ("<!DOCTYPE html><p>Sign in</p>", "holds markup"),
         (b"PK\x03\x04 cut short", "as a workbook"),
         (b"PAR1 cut short", "as Parquet"),
-        (gzip.compress(CLEAN.encode())[:30], "Cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:30], "Cannot read"),
         ((20).to_bytes(8, "little") + b'{"__metadata__":{}}', "a saved model, not a table"),
     ],
     ids=lambda value: repr(value)[:30],
