@@ -26,9 +26,11 @@ class LeapingSampler(Sampler):
     def _try_leap(self, loop: Loop, most: int) -> int:
         if self._steps < self._burn_in:
             most = min(most, self._burn_in - self._steps)
-        batch = self._gather()
+        if self._cycle() and not self._tuned:
+            most = first_change([self._explores(self._steps + step) for step in range(most)])
+        batch = self._gather() if self._tuned else self._gather_ahead(most)
         if not self._tuned:
-            steps = self._plain_leap(loop, most)
+            steps = self._plain_leap(loop, batch, most)
         elif self._descending:
             ahead = np.arange(min(most, self._descent_steps - self._steps))
             share = rate_at(self._steps + ahead, self._descent_steps)
@@ -40,10 +42,7 @@ class LeapingSampler(Sampler):
             self._update_scales()
         return self._land(batch, steps)
 
-    def _plain_leap(self, loop: Loop, most: int) -> int:
-        if self._cycle():
-            most = first_change([self._explores(self._steps + step) for step in range(most)])
-        batch = self._gather_ahead(most)
+    def _plain_leap(self, loop: Loop, batch: list[Work], most: int) -> int:
         rates = np.broadcast_to(batch[0].group["lr"], most)
         if not (self._last_move < LARGEST_WEIGHTS and rates.all()):
             return 0

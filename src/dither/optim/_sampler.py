@@ -192,11 +192,8 @@ class Sampler(DrawingOptimizer):
         self._go_back(batch, culprit.slot.label)
         if exhausted:
             self._publish(batch)
-            cause, advice = (
-                "{} blows up however short the step",
-                "The weights are back where the chain was last calm.",
-            )
-            raise refusal(self._steps + 1, culprit.slot, cause, advice)
+            advice = "The weights are back where the chain was last calm."
+            raise refusal(self._steps + 1, culprit.slot, "{} blows up however short the step", advice)
         return False
 
     def _preconditioned_job(self, work: Work, stretch: float, ahead: Ahead = 0) -> jobs.Preconditioned:

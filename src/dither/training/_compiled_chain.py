@@ -57,9 +57,9 @@ class CompiledChain(Chain):
         """Made on first use, after a checkpoint has been loaded."""
         from dither.kernels.dense._loop import DenseLoop
 
-        x, y = (part[:: max(len(part) // self._plan.batch_size, 1)] for part in self._rows)
         if not self.step:
             # A learned noise level takes its shape and its first value from a batch.
+            x, y = (part[:: max(len(part) // self._plan.batch_size, 1)] for part in self._rows)
             with torch.no_grad():
                 self.likelihood.nll(self.module(x), y)
         trained = [slot.parameter for slot in self.optimizer._slots]
