@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from dither import metrics
+from dither.diagnostics import Diagnosis
 from dither.diagnostics._mixing import FEWEST_DRAWS, mixing
+from dither.diagnostics._verdict import judge
 from dither.errors import InputError
 from dither.likelihoods import Categorical
 from dither.posterior._arguments import Batch, cast, checked_batch, spread_rows
@@ -33,6 +35,17 @@ def as_batch(name: str, data: Any) -> Batch:
     if not x.rows:
         raise InputError(f"{name} has no rows.")
     return x, y
+
+
+def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
+    record = posterior._record
+    assessment = record.get("assessment", {})
+    if data is not None or validation is not None:
+        training = None if data is None else as_batch("data", data)
+        held_out = None if validation is None else as_batch("validation", validation)
+        assessment = assessment | assess(posterior, training, held_out)
+    evidence = record.get("evidence", [{}] * posterior.num_chains)
+    return judge(record["settings"], evidence, assessment, posterior.num_draws)
 
 
 def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | None) -> dict[str, Any]:

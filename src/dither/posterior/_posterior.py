@@ -11,12 +11,11 @@ from torch import Tensor
 
 from dither import _checks, priors
 from dither.diagnostics import Diagnosis
-from dither.diagnostics._verdict import judge
 from dither.errors import DitherWarning, InputError, StateError
 from dither.posterior import _archive, _batch_norm, _file, _held_out, _pruning
 from dither.posterior._arguments import Arguments, Batch, spread_rows
 from dither.posterior._arviz import to_datatree
-from dither.posterior._assessment import as_batch, assess
+from dither.posterior._assessment import diagnose
 from dither.posterior._batches import as_inputs
 from dither.posterior._components import Component, Values, unwrapped
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
@@ -228,19 +227,12 @@ class Posterior(Pool):
         export(self, path, example, draws, seed=seed, interval=interval, variable_axes=variable_axes)
 
     def diagnose(self, data: Any = None, *, validation: Any = None) -> Diagnosis:
-        """A printable verdict, with `.ok` and `.warnings`.
+        """A printable verdict, with `.ok`, `.converged` and `.warnings`.
 
-        `fit` has already measured what needs data. After your own loop, pass some training rows as `data`
-        and held-out rows as `validation`, each a pair (x, y), to have those checks made too.
+        `fit` has already measured what needs data. After your own loop, pass the training rows as `data`
+        and held-out rows as `validation`, in any form that `fit` takes, to have those checks made too.
         """
-        assessment = self._record.get("assessment", {})
-        if data is not None or validation is not None:
-            training = None if data is None else as_batch("data", data)
-            assessment = assessment | assess(
-                self, training, None if validation is None else as_batch("validation", validation)
-            )
-        evidence = self._record.get("evidence", [{}] * len(self._components))
-        return judge(self._record["settings"], evidence, assessment, self.num_draws)
+        return diagnose(self, data, validation)
 
     def as_prior(self) -> priors.Normal:
         """A normal prior with each weight's posterior mean and std, for the next batch of data.

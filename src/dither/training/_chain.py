@@ -13,9 +13,9 @@ from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
 from dither.optim._hmc import HMC
 from dither.posterior._arguments import Batch, cast
+from dither.posterior._data import Source
 from dither.posterior._modes import set_training_mode
 from dither.training._bias_move import BiasMove
-from dither.training._data import Source
 from dither.training._plan import Plan
 from dither.training._rescaling import Rescaling
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dither.kernels._noise import derive_key
+from dither.posterior._data import Source
 from dither.training._chain import Chain
-from dither.training._data import Source
 from dither.training._dense import layers_of, loss_of
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from dither.posterior._data import Source
 from dither.posterior._network import copy_sharing_parameters
-from dither.training._data import Source
 
 _LOSS_AND_INDEXING = 50
 # Counting installs global hooks, which would keep another thread's fit from being compiled.

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dither import likelihoods
 from dither.kernels._dense_jobs import Layer, Loss
 from dither.optim._bound_prior import is_built_in
-from dither.training._data import Source
+from dither.posterior._data import Source
 from dither.training._plan import Plan
 
 # Beyond this a step is mostly matrix products, which torch spreads over the cores.

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from dither.posterior._arguments import Arguments
 from dither.posterior._batch_norm import tracking_layers
+from dither.posterior._data import Source
 from dither.posterior._modes import set_training_mode
 from dither.posterior._recording import record
 from dither.posterior._tape import Tape
-from dither.training._data import Source
 from dither.training._program import Inseparable, Probe, Program, is_close
 from dither.training._progress import Update
 from dither.training._stand_in import Route

@@ -16,10 +16,10 @@ from dither.optim._wrappers import inner_module
 from dither.posterior import _batch_norm
 from dither.posterior._archive import PathLike
 from dither.posterior._assessment import SKILL_DRAWS, SKILL_ROWS, assess
+from dither.posterior._data import Source, as_source, check_targets
 from dither.posterior._posterior import Posterior
 from dither.training._checkpoint import Checkpoint
 from dither.training._cost import cost_of_a_row, counting
-from dither.training._data import Source, as_source, check_targets
 from dither.training._head import separate
 from dither.training._job import describe_inputs, team_for
 from dither.training._plan import METHODS, Plan, make_plan

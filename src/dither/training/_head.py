@@ -14,6 +14,7 @@ from dither.optim._start import Start
 from dither.posterior import _file
 from dither.posterior._arguments import Arguments
 from dither.posterior._components import Component, Draws, Values, unwrapped, with_fixed, wrapped
+from dither.posterior._data import Source, Tensors
 from dither.posterior._network import (
     MODEL,
     Network,
@@ -24,7 +25,6 @@ from dither.posterior._network import (
 )
 from dither.posterior._posterior import Posterior
 from dither.training._cost import cost_of_a_row
-from dither.training._data import Source, Tensors
 from dither.training._dense import NotDense, layers_of
 from dither.training._features import PROBE_ROWS, Splitter
 from dither.training._program import Inseparable

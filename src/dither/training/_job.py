@@ -16,10 +16,10 @@ from dither.optim._start import Start
 from dither.posterior import _file
 from dither.posterior._archive import PathLike
 from dither.posterior._components import Values
+from dither.posterior._data import Source
 from dither.posterior._network import Network, fingerprint, persistent_buffers
 from dither.posterior._posterior import Posterior
 from dither.training._chain import Chain
-from dither.training._data import Source
 from dither.training._progress import Update
 from dither.training._roll_call import RollCall
 from dither.training._team import Team

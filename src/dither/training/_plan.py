@@ -17,8 +17,8 @@ from dither.optim._hmc import HMC
 from dither.optim._map import MAP
 from dither.optim._sghmc import SGHMC
 from dither.optim._sgld import SGLD
+from dither.posterior._data import Source
 from dither.schedules import Cosine
-from dither.training._data import Source
 
 METHODS: dict[str, type[PosteriorOptimizer]] = {
     "bbb": BayesByBackprop,

@@ -16,9 +16,9 @@ from dither.optim._base import PosteriorOptimizer
 from dither.optim._slot import publish
 from dither.posterior._arguments import Arguments
 from dither.posterior._components import Draws, Values
+from dither.posterior._data import Source, Tensors
 from dither.posterior._network import MODEL
 from dither.posterior._posterior import Posterior
-from dither.training._data import Source, Tensors
 
 # Finding the axes takes time that grows with the cube of the one and in proportion to the other.
 _MOST_FEATURES, _MOST_ROWS = 2048, 8192

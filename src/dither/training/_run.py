@@ -19,6 +19,7 @@ from dither.optim._start import Start, held_at_zero
 from dither.posterior import _file
 from dither.posterior._assessment import SKILL_ROWS, measure_mixing
 from dither.posterior._components import Component, Values, unwrapped, with_fixed
+from dither.posterior._data import Source
 from dither.posterior._kept import Kept
 from dither.posterior._network import MODEL, Network, fingerprint, prefixed, unprefixed
 from dither.posterior._posterior import Posterior
@@ -26,7 +27,6 @@ from dither.training._bias_move import BiasMove
 from dither.training._chain import Chain
 from dither.training._checkpoint import Checkpoint, deferred_interrupt
 from dither.training._compiled_chain import CompiledChain
-from dither.training._data import Source
 from dither.training._dense import NotDense, rows_of
 from dither.training._plan import METHODS, Plan
 from dither.training._progress import Update, progress_bar

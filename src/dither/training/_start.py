@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from dither.errors import InputError
 from dither.optim._selection import as_groups, select
 from dither.posterior._components import Values
+from dither.posterior._data import Source
 from dither.posterior._modes import fed_by_frozen, switched_off
 from dither.posterior._network import copy_sharing_parameters
-from dither.training._data import Source
 
 # A tensor of equal values, such as zero biases, has no spread of its own to scatter it by.
 _CONSTANT_SCATTER = 0.1
