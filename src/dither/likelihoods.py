@@ -5,6 +5,7 @@ negative log-likelihood. A row's targets add up, so `num_data` is always the num
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -243,24 +244,66 @@ class NegativeBinomial(_WithSpread):
         return y
 
 
-class Heteroscedastic(Likelihood):
+class _WithPredictedSpread(Likelihood):
+    """The network gives a center and a spread for each target."""
+
+    def __init__(self, unit: float | Sequence[float]) -> None:
+        super().__init__()
+        self.unit = unit
+
+    @property
+    def unit(self) -> float | list[float]:
+        """What the softplus is multiplied by: one number, or one for each target."""
+        return self._unit
+
+    @unit.setter
+    def unit(self, value: Any) -> None:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        self._unit = (
+            [_checks.number("unit", one, above=0) for one in value]
+            if isinstance(value, list | tuple)
+            else _checks.number("unit", value, above=0)
+        )
+
+    def _center_and_spread(self, outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
+        if outputs.ndim < 2 or outputs.shape[-1] % 2:
+            raise InputError(
+                "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
+                f"but the outputs have shape {tuple(outputs.shape)}."
+            )
+        center, level = outputs.chunk(2, dim=-1)
+        if not isinstance(self._unit, list):
+            return center, F.softplus(level) * self._unit + floor
+        if len(self._unit) != level.shape[-1]:
+            raise InputError(
+                f"unit has {len(self._unit)} numbers, but outputs of shape {tuple(outputs.shape)} are for "
+                f"{level.shape[-1]} targets. Give one number, or one for each target."
+            )
+        return center, F.softplus(level) * level.new_tensor(self._unit) + floor
+
+    def _arguments(self) -> dict[str, Any]:
+        return {} if self._unit == 1 else {"unit": self._unit}
+
+
+class Heteroscedastic(_WithPredictedSpread):
     """Normal noise that depends on the input.
 
-    For K targets the network has 2K outputs: the means, then the values whose softplus is the std.
+    For K targets the network has 2K outputs: the means, then K values that each give a std of
+    `unit`·softplus(value) + `min_std`.
     """
 
-    def __init__(self, min_std: float = 1e-6) -> None:
-        super().__init__()
+    def __init__(self, min_std: float = 1e-6, *, unit: float | Sequence[float] = 1.0) -> None:
+        super().__init__(unit)
         self.min_std = _checks.number("min_std", min_std, at_least=0)
 
     def distribution(self, outputs: Tensor) -> distributions.Normal:
-        return distributions.Normal(*_center_and_spread(outputs, self.min_std), validate_args=False)
+        return distributions.Normal(*self._center_and_spread(outputs, self.min_std), validate_args=False)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"min_std": self.min_std}
+        return {"min_std": self.min_std, **super()._arguments()}
 
 
-class HeteroscedasticT(Likelihood):
+class HeteroscedasticT(_WithPredictedSpread):
     """Heavy-tailed noise that depends on the input. The outputs are those of `Heteroscedastic`.
 
     Without `df`, one is learned for all targets: from 3, for heavy tails, up to the normal's infinity.
@@ -268,8 +311,10 @@ class HeteroscedasticT(Likelihood):
 
     prior = priors.Normal(1.5)
 
-    def __init__(self, df: float | None = None, min_scale: float = 1e-6) -> None:
-        super().__init__()
+    def __init__(
+        self, df: float | None = None, min_scale: float = 1e-6, *, unit: float | Sequence[float] = 1.0
+    ) -> None:
+        super().__init__(unit)
         self._fixed = None if df is None else _checks.number("df", df, above=2)
         self.min_scale = _checks.number("min_scale", min_scale, at_least=0)
         if df is None:
@@ -281,7 +326,7 @@ class HeteroscedasticT(Likelihood):
         return float(self._df().detach())
 
     def distribution(self, outputs: Tensor) -> distributions.StudentT:
-        center, scale = _center_and_spread(outputs, self.min_scale)
+        center, scale = self._center_and_spread(outputs, self.min_scale)
         return distributions.StudentT(self._df().to(outputs), center, scale, validate_args=False)
 
     def _df(self) -> Tensor:
@@ -290,7 +335,7 @@ class HeteroscedasticT(Likelihood):
         return _DF_FLOOR + _DF_SPAN * self.log_df_ratio[0].exp()
 
     def _arguments(self) -> dict[str, Any]:
-        return {"df": self._fixed, "min_scale": self.min_scale}
+        return {"df": self._fixed, "min_scale": self.min_scale, **super()._arguments()}
 
 
 _BY_NAME: dict[str, type[Likelihood]] = {
@@ -316,16 +361,6 @@ def _resolve(likelihood: Any) -> Any:
             f"got {likelihood!r}."
         )
     return likelihood
-
-
-def _center_and_spread(outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    if outputs.ndim < 2 or outputs.shape[-1] % 2:
-        raise InputError(
-            "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
-            f"but the outputs have shape {tuple(outputs.shape)}."
-        )
-    center, level = outputs.chunk(2, dim=-1)
-    return center, F.softplus(level) + floor
 
 
 def _width(outputs: Tensor) -> int:

@@ -26,6 +26,8 @@ LIKELIHOODS = [
     likelihoods.NegativeBinomial(0.2),
     likelihoods.Heteroscedastic(0.1),
     likelihoods.HeteroscedasticT(5.0, 0.1),
+    likelihoods.Heteroscedastic(0.1, unit=[0.5, 30.0, 2.0]),
+    likelihoods.HeteroscedasticT(unit=20.0),
 ]
 
 

@@ -18,6 +18,7 @@ class Loss(NamedTuple):
     parameter: Tensor | None = None  # what the likelihood learns
     spread: float = 0.0  # a fixed noise level, or the floor under an input-dependent one
     df: float = 0.0
+    unit: float | list[float] = 1.0  # of an input-dependent noise level: one for all targets, or one each
 
 
 class Log(NamedTuple):

@@ -136,7 +136,9 @@ class DenseLoop:
             else (self._address(learned), self._gradient(learned), learned.numel())
         )
         kernel = block_kernel(getattr(_losses, loss.name), LOSS, torch.float32).address
-        return kernel, last["outputs"], last["values"], 0, last["slopes"], *own, loss.spread, loss.df, 0.0
+        units = self._address(torch.from_numpy(np.full(last["outputs"] // 2, loss.unit, np.float32)))
+        network = last["outputs"], last["values"], 0, last["slopes"]
+        return kernel, *network, *own, units, loss.spread, loss.df, 0.0
 
     def _data_record(self, x: Tensor, y: Tensor, batches: int, key: int) -> tuple[int, ...]:
         (rows, inputs), targets = x.shape, y.shape[1]

@@ -181,8 +181,10 @@ def heteroscedastic(row: Any, stride: int, count: int, scratch: Any) -> float:
     for index in range(loss.width // 2):
         means, targets, errors = _column(loss, index, stride)
         levels, _, level_errors = _column(loss, loss.width // 2 + index, stride)
+        unit = floats(loss.units)[index]
         for i in range(count):
             soft, ratio = softplus_parts(levels[i])
+            soft *= unit
             inverse = ONE / keeping_nan(soft + floor, levels[i])
             z = (means[i] - targets[i]) * inverse
             errors[i], level_errors[i] = share * inverse * z, share * (soft * inverse) * ratio * (ONE - z * z)
@@ -200,8 +202,10 @@ def heteroscedastic_t(row: Any, stride: int, count: int, scratch: Any) -> float:
     for index in range(loss.width // 2):
         centers, targets, errors = _column(loss, index, stride)
         levels, _, level_errors = _column(loss, loss.width // 2 + index, stride)
+        unit = floats(loss.units)[index]
         for i in range(count):
             soft, ratio = softplus_parts(levels[i])
+            soft *= unit
             scratch[i], level_errors[i] = keeping_nan(soft + floor, levels[i]), soft * ratio
         for i in range(count):
             inverse = ONE / scratch[i]

@@ -34,7 +34,9 @@ LAYER = _record(
     "constant",
 )
 # `spread` is a fixed noise level, or the floor under an input-dependent one. `share` is 1/rows.
-LOSS = _record("kernel width outputs targets errors parameter gradient parameter_size", "spread df share")
+LOSS = _record(
+    "kernel width outputs targets errors parameter gradient parameter_size units", "spread df share"
+)
 # `epoch` is the one that the order is for, and `batch` the one in `tiles`.
 DATA = _record("x y rows inputs targets batches key tiles epoch batch scratch")
 TENSOR = _record("weights gradient size")
