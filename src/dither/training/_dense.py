@@ -54,7 +54,8 @@ def loss_of(likelihood: Any) -> Loss:
         raise NotDense("the likelihood is not one of dither's own")
     given = likelihood._arguments()
     spread = next((value for key, value in given.items() if key != "df"), None)
-    return Loss(name, next(likelihood.parameters(), None), spread or 0.0, given.get("df") or 0.0)
+    learned = next(likelihood.parameters(), None)
+    return Loss(name, learned, spread or 0.0, given.get("df") or 0.0, given.get("unit", 1.0))
 
 
 def rows_of(
