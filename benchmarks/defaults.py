@@ -66,7 +66,9 @@ def network(problem: Problem, inputs: int, outputs: int) -> nn.Sequential:
 
 def loss(model: nn.Module, rows: Rows) -> Tensor:
     outputs = model(rows.x)
-    return F.mse_loss(outputs[:, 0], rows.y) if rows.y.is_floating_point() else F.cross_entropy(outputs, rows.y)
+    return (
+        F.mse_loss(outputs[:, 0], rows.y) if rows.y.is_floating_point() else F.cross_entropy(outputs, rows.y)
+    )
 
 
 def adamw(start: nn.Sequential, rows: Rows, rate: float, decay: float) -> nn.Sequential:
@@ -110,7 +112,9 @@ def set_up(problem: Problem, seed: int) -> tuple[Rows, Rows, Scaler, nn.Sequenti
 
 def rival_scores(problem: Problem, seed: int) -> dict[str, float]:
     train, test, scaler, model = set_up(problem, seed)
-    model = scaler.for_raw_data(rival(model, scaler(train), RATE_WHEN_TRAINED if problem.trained_on else RATE))
+    model = scaler.for_raw_data(
+        rival(model, scaler(train), RATE_WHEN_TRAINED if problem.trained_on else RATE)
+    )
     constant = train.y.mean() if train.y.is_floating_point() else train.y.bincount()[None]
     return {"adamw": score(model(test.x).detach(), test.y), "constant": score(constant, test.y)}
 

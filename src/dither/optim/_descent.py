@@ -21,11 +21,17 @@ _OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
 _UNIT_OF_ZEROS = 0.1
 _RAMP = 0.05
 _PEAK, _SHARE_FOR_TRAINED = 0.04, 0.05
+_STEPS_TO_WARM_UP = 600
 _NEAR = 0.25  # as a share of the centre's norm
 
 
 def descent_steps(burn_in: int, most: float = math.inf) -> int:
     return int(min(burn_in * 2 // 5, most))
+
+
+def is_cold(step: int, burn_in: int, descent: int) -> bool:
+    """Whether the noise may not yet have spread the weights that the descent brought to rest."""
+    return step < max(burn_in / 2, descent + _STEPS_TO_WARM_UP)
 
 
 def peak_rate(batch: list[Work]) -> float:

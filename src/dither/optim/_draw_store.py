@@ -37,6 +37,9 @@ class DrawStore:
         self.draws: list[Values] = []
         self.weights: list[float] = []
 
+    def empty_twin(self, max_draws: int) -> "DrawStore":
+        return DrawStore(self.stride, min(self.max_draws, max_draws), self._folder)
+
     def offer(self) -> bool:
         """Counts a step, and says whether its draw is wanted."""
         self.offered += 1
@@ -70,16 +73,16 @@ class DrawStore:
         kept = self.offered // self.stride
         self.draws, self.weights = self.draws[:kept], self.weights[:kept]
 
-    def component(self, fixed: Values) -> Draws:
+    def clear(self) -> None:
+        self.offered, self.draws, self.weights = 0, [], []
+
+    def component(self, fixed: Values, skipped: int = 0) -> Draws:
         """A buffer that never changed joins `fixed`, so that no draw has even an entry for it."""
-        first, *later = self.draws
+        first, *later = draws = self.draws[skipped:]
         same = {name: v for name, v in first.items() if later and all(one.get(name) is v for one in later)}
-        draws = (
-            [{name: v for name, v in one.items() if name not in same} for one in self.draws]
-            if same
-            else self.draws
-        )
-        return Draws(fixed | same, list(draws), list(self.weights))
+        if same:
+            draws = [{name: v for name, v in one.items() if name not in same} for one in draws]
+        return Draws(fixed | same, draws, self.weights[skipped:])
 
     def state(self) -> dict[str, Any]:
         return {

@@ -16,6 +16,8 @@ from dither.optim._screen import Work
 from dither.optim._slot import Slot
 from dither.posterior._components import Draws, Values
 
+EARLY_DRAWS = 128
+
 
 class DrawingOptimizer(PosteriorOptimizer):
     def __init__(
@@ -32,6 +34,8 @@ class DrawingOptimizer(PosteriorOptimizer):
         self.temperature = temperature
         self._burn_in = _checks.count("burn_in", burn_in, at_least=0)
         self._divergences: list[dict[str, Any]] = []
+        # Draws from the first step on, in case the run ends too soon for the default burn-in.
+        self._early: DrawStore | None = None
         super().__init__(model, **shared)
         if max_draws is None:
             max_draws = default_max_draws(
@@ -62,6 +66,18 @@ class DrawingOptimizer(PosteriorOptimizer):
         if self._store.offer():
             self._store.add(self._values(self._random()), self._buffers(), step_size)
 
+    def _offer_early_draw(self, step_size: float) -> None:
+        if self._early is None:
+            return
+        if 2 * len(self._store.draws) >= self._early.max_draws:
+            self._early = None
+        elif self._early.offer():
+            self._early.add(self._values(self._random()), self._buffers(), step_size)
+
+    def _stores(self) -> list[DrawStore]:
+        """The last is the one that a posterior comes from."""
+        return [self._store] if self._early is None else [self._store, self._early]
+
     def _offer_leap(self, batch: list[Work], log: Log, step_sizes: np.ndarray) -> None:
         """The tape must have the weights after each step of `wanted_in`."""
         store, before = self._store, self._store.offered
@@ -81,26 +97,28 @@ class DrawingOptimizer(PosteriorOptimizer):
         raise NotImplementedError
 
     def _component(self) -> Draws:
-        if not self._store.draws:
+        store = self._stores()[-1]
+        if not store.draws:
             raise StateError(
-                f"There is no draw yet: {self._steps_to_first_draw()} more steps are needed "
-                f"(burn_in={self._burn_in}, thin={self._store.stride}, and {self._steps} steps taken)."
+                f"There is no draw yet: {self._steps_to_first_draw()} more steps are needed (burn_in="
+                f"{self._discarded_steps()}, thin={store.stride}, and {self._steps} steps taken)."
             )
-        return self._store.component(
-            copies(self._values([slot for slot in self._slots if self._is_point(slot)]))
-        )
+        fixed = copies(self._values([slot for slot in self._slots if self._is_point(slot)]))
+        return store.component(fixed, skipped=len(store.draws) // 2 if self._early else 0)
+
+    def _discarded_steps(self) -> int:
+        return self._steps // 2 if self._early else self._burn_in
 
     def _kept_draw(self, values: Values) -> Values:
         return self._store._keep(values)
 
     def _admit(self, slots: list[Slot]) -> None:
-        store = getattr(self, "_store", None)
-        if store is not None:
-            # The draws so far are of a posterior that held these weights fixed.
-            store.load({"stride": store.stride, "offered": 0, "draws": [], "weights": []})
+        # The draws so far are of a posterior that held these weights fixed.
+        for store in self._stores() if hasattr(self, "_store") else ():
+            store.clear()
 
     def _settings(self) -> dict[str, Any]:
-        return super()._settings() | {"temperature": self._temperature, "burn_in": self._burn_in}
+        return super()._settings() | {"temperature": self._temperature, "burn_in": self._discarded_steps()}
 
     def _evidence(self) -> dict[str, Any]:
         return {"divergences": list(self._divergences)}
@@ -109,6 +127,7 @@ class DrawingOptimizer(PosteriorOptimizer):
         own = {
             "temperature": self._temperature,
             "store": self._store.state(),
+            "early": self._early and self._early.state(),
             "divergences": list(self._divergences),
         }
         return super()._own_state() | own
@@ -117,3 +136,6 @@ class DrawingOptimizer(PosteriorOptimizer):
         super()._load_own_state(own)
         self._temperature, self._divergences = own["temperature"], list(own["divergences"])
         self._store.load(own["store"])
+        self._early = self._store.empty_twin(EARLY_DRAWS) if own.get("early") else None
+        if self._early:
+            self._early.load(own["early"])

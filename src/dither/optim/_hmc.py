@@ -132,7 +132,7 @@ class HMC(DrawingOptimizer):
             run([descent_job(work, rate, 1 / self._num_data, 1.0) for work in batch])
             learned = self._learned_scales()
             for scales, squares in zip(learned, squares_of(learned), strict=True):
-                scales.keep_broad(squares)
+                scales.note_descent(squares, self._num_data)
         else:
             self._advance(batch)
         self._count(batch, 1.0)
@@ -200,8 +200,9 @@ class HMC(DrawingOptimizer):
         """Starts a trajectory from the accepted state, which the module holds."""
         chain, rng = self._chain, self._rng()
         learned = self._learned_scales()
+        cold = self._steps < self._burn_in
         for scales, squares in zip(learned, squares_of(learned), strict=True):
-            scales.gibbs(squares, rng, self._temperature)
+            scales.gibbs(squares, rng, self._temperature, scales.cold_variance() if cold else 0.0)
             self._mass = None
         noise = torch.from_numpy(rng.standard_normal(len(chain["position"])))
         # Random lengths, so that no period of the posterior can bring every trajectory back to its start.

@@ -14,8 +14,8 @@ from dither.errors import DivergenceError, InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._base import Schedule
-from dither.optim._descent import descent_job, descent_steps, peak_rate, rate_at
-from dither.optim._drawing import DrawingOptimizer
+from dither.optim._descent import descent_job, descent_steps, is_cold, peak_rate, rate_at
+from dither.optim._drawing import EARLY_DRAWS, DrawingOptimizer
 from dither.optim._leap import Ahead
 from dither.optim._recovery import Recovery
 from dither.optim._scales import squares_of
@@ -24,7 +24,7 @@ from dither.optim._thermometer import Thermometer
 from dither.optim._tuner import PACES, Tuner
 from dither.schedules import Cyclical
 
-_FRICTION = 0.1
+_FRICTION, _BURN_IN = 0.1, 2000
 _STEPS_BETWEEN_GIBBS = 20
 _FEWEST_STEPS_BETWEEN_READINGS = 20
 _SHRINK_IN_BURN_IN, _SHRINK_AFTER = 0.3, 0.7
@@ -40,6 +40,7 @@ class Sampler(DrawingOptimizer):
         friction: float | None,
         gradient_variance: float,
         pace: str,
+        burn_in: int | None,
         **shared: Any,
     ) -> None:
         self._tuned = lr is None
@@ -51,7 +52,10 @@ class Sampler(DrawingOptimizer):
                 "friction", _FRICTION if friction is None else friction, at_least=0, at_most=1
             )
         self._gradient_variance = _checks.number("gradient_variance", gradient_variance, at_least=0)
-        super().__init__(model, defaults={"lr": 1.0 if lr is None else lr}, **shared)
+        usual = _BURN_IN if burn_in is None else burn_in
+        super().__init__(model, defaults={"lr": 1.0 if lr is None else lr}, burn_in=usual, **shared)
+        if burn_in is None:
+            self._early = self._store.empty_twin(EARLY_DRAWS)
         self._last_move = 0.0
         self._descent_steps = descent_steps(self._burn_in, PACES[pace].longest_descent)
         self._tuned_for, self._gibbs_stride = self._num_data, _STEPS_BETWEEN_GIBBS
@@ -217,7 +221,8 @@ class Sampler(DrawingOptimizer):
 
     def _go_back(self, batch: list[Work], tensor: str) -> None:
         self._note_divergence(tensor)
-        self._store.take_back(self._recovery.steps_since_calm)
+        for store in self._stores():
+            store.take_back(self._recovery.steps_since_calm)
         self._recovery.go_back(
             batch, self._buffers(), _SHRINK_IN_BURN_IN if self._steps < self._burn_in else _SHRINK_AFTER
         )
@@ -225,12 +230,14 @@ class Sampler(DrawingOptimizer):
 
     def _finish(self, batch: list[Work]) -> None:
         step_size = next((float(work.group["lr"]) for work in batch if not work.group["point"]), 1.0)
-        sampling = self._sampling()
+        sampling, explores = self._sampling(), self._explores(self._steps)
         if self._steps % self._gibbs_stride == 0:
             self._update_scales()
         super()._finish(batch)
         if sampling:
             self._offer_draw(step_size)
+        if not explores:
+            self._offer_early_draw(step_size)
 
     def _update_scales(self) -> None:
         learned = self._learned_scales()
@@ -239,14 +246,15 @@ class Sampler(DrawingOptimizer):
         rng = self._rng()
         for scales, squares in zip(learned, squares_of(learned), strict=True):
             if self._descending:
-                scales.keep_broad(squares)
-            else:
-                # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
-                least = 0.0 if self._tuned else self._highest_rate(scales.slot.group) / self._num_data
-                if 2 * self._steps < self._burn_in:
-                    # Until the chain has warmed up, weights that the data hardly moves lie at the centre.
-                    least = max(least, scales.given_start)
-                scales.gibbs(squares, rng, self._temperature, least)
+                scales.note_descent(squares, self._num_data)
+                continue
+            # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
+            least: Any = 0.0 if self._tuned else self._highest_rate(scales.slot.group) / self._num_data
+            if 2 * self._steps < self._burn_in:
+                least = max(least, scales.given_start)
+            if is_cold(self._steps, self._burn_in, self._descent_steps):
+                least = scales.cold_variance().clip(min=least)
+            scales.gibbs(squares, rng, self._temperature, least)
 
     def _highest_rate(self, group: int) -> float:
         """Until the next Gibbs step. A cycle jumps back to its peak, and takes none while it explores."""
@@ -261,8 +269,9 @@ class Sampler(DrawingOptimizer):
         return any(isinstance(schedule, Cyclical) and schedule.explores(step) for schedule in schedules)
 
     def _steps_to_first_draw(self) -> int:
-        step, offered = max(self._steps, self._burn_in), self._store.offered
-        while offered < self._store.stride:
+        store = self._stores()[-1]
+        step, offered = max(self._steps, 0 if self._early else self._burn_in), store.offered
+        while offered < store.stride:
             offered += not self._explores(step)
             step += 1
         return step - self._steps

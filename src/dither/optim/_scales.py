@@ -1,6 +1,7 @@
 """The learned scales of a `Hierarchical` prior on one tensor: w ~ N(centre, s²), s ~ half-Cauchy(guess)."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,6 +25,8 @@ class Scales:
         count = slot.parameter.shape[1] if per_input else 1
         # A narrow start would erase the weights before the data could speak for them.
         self._set(np.full(count, self.given_start or max(self._guess, 1.0)))
+        if not self.given_start:
+            slot.state["cold_variance"] = [0.0] * count
 
     def shown(self) -> float | list[float]:
         scales = np.sqrt(self._variance()).tolist()
@@ -33,8 +36,24 @@ class Scales:
         """While the weights are still finding the mode, a scale may only grow."""
         self._set(np.maximum(self._variance(), squares / np.maximum(self._size(), 1)))
 
+    def note_descent(self, squares: np.ndarray, rows: float) -> None:
+        """Estimates s² from the mode, for use while the chain is cold.
+
+        At the mode the weights that the data leaves free lie at the centre, so a Gibbs step would take s for
+        far too small, and the chain would never leave that funnel. The squares belong to the weights that
+        the data has pinned down (MacKay 1992), and those are at most about as many as the rows. Weights
+        with a centre of their own are meant to stay near it.
+        """
+        self.keep_broad(squares)
+        if "cold_variance" in self.slot.state and "prior_center" not in self.slot.state:
+            estimate = np.where(self._size() * len(squares) > rows, squares * len(squares) / rows, 0.0)
+            self.slot.state["cold_variance"] = np.minimum(estimate, self._variance()).tolist()
+
+    def cold_variance(self) -> np.ndarray:
+        return np.array(self.slot.state.get("cold_variance", 0.0))
+
     def gibbs(
-        self, squares: np.ndarray, rng: np.random.Generator, temperature: float, least: float = 0.0
+        self, squares: np.ndarray, rng: np.random.Generator, temperature: float, least: Any = 0.0
     ) -> None:
         """A half-Cauchy s² is inverse gamma with an inverse gamma rate (Makalic & Schmidt 2016).
 

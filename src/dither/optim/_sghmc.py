@@ -38,7 +38,7 @@ class SGHMC(LeapingSampler):
         params: Any = None,
         start: Any = None,
         temperature: float = 1.0,
-        burn_in: int = 2000,
+        burn_in: int | None = None,
         thin: int = 10,
         max_draws: int | None = None,
         draws_dir: str | os.PathLike[str] | None = None,

@@ -20,7 +20,7 @@ class SGLD(LeapingSampler):
         lr: A number or a schedule gives exactly the rule above. Without one, the sampler finds the mode
             and then a step for each weight during `burn_in`; afterwards `group["lr"]` multiplies that step.
         temperature: T. Only 1 gives the Bayesian posterior.
-        burn_in: Steps before any draw is kept.
+        burn_in: Steps before any draw is kept. By default 2,000, or half of a run too short for that.
         thin: Steps between draws.
         max_draws: The most draws to keep. At the limit every other one is dropped and `thin` doubles.
             By default as many as fit in 256 MiB, from 8 to 1,000.
@@ -46,7 +46,7 @@ class SGLD(LeapingSampler):
         params: Any = None,
         start: Any = None,
         temperature: float = 1.0,
-        burn_in: int = 2000,
+        burn_in: int | None = None,
         thin: int = 10,
         max_draws: int | None = None,
         draws_dir: str | os.PathLike[str] | None = None,
