@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -90,14 +90,21 @@ def finite(name: str, values: Tensor) -> Tensor:
 
 
 def matched(y: Any, shape: tuple[int, ...], against: str = "the outputs") -> Tensor:
-    """`y` in the given shape. A last axis of length 1 may come or go; nothing is ever broadcast."""
+    """`y` in the given shape. One axis of length 1 may come or go; nothing is ever broadcast."""
     y = tensor("y", y)
     have, want = tuple(y.shape), tuple(shape)
     if want == have:
         return y
-    if want == (*have, 1) or have == (*want, 1):
+    if spare_axis(have, want) is not None:
         return y.reshape(want)
     raise InputError(f"y has shape {have}, but {against} call for shape {want}.")
+
+
+def spare_axis(one: Sequence[int], other: Sequence[int]) -> int | None:
+    """Where one shape has an axis of length 1 that the other lacks, if that is all their difference."""
+    short, long = sorted((tuple(one), tuple(other)), key=len)
+    places = range(len(short), 0, -1) if short else [0]
+    return next((at for at in places if long == (*short[:at], 1, *short[at:])), None)
 
 
 def labels(y: Tensor, classes: int, *, padding: int | None = None) -> Tensor:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, distributions, nn
 
 from dither import _checks, priors
+from dither._last_layer import units_of
 from dither.errors import InputError
 
 __all__ = [
@@ -73,29 +74,91 @@ class Likelihood(nn.Module):
         return ", ".join(f"{name}={value}" for name, value in self._arguments().items() if value is not None)
 
 
-class Categorical(Likelihood):
-    """One class out of several. The outputs are logits, with the classes on the last axis.
+class _OverAxis(Likelihood):
+    """Reads several outputs for each target, along one axis: `dim`, or else the one that it finds."""
 
-    Where a row has several labels (the tokens of a sequence), -100 marks padding.
+    _holds: str
+    _found_dim: int | None = None
+
+    def __init__(self, dim: int | None) -> None:
+        super().__init__()
+        self.dim = _checked_dim(dim)
+
+    def _axis(self, shape: Sequence[int]) -> int:
+        found = self._found_dim if len(shape) > 2 else None
+        return _axis_in(shape, self.dim or found or -1)
+
+    def _target_shape(self, shape: Sequence[int], axis: int) -> tuple[int, ...] | None:
+        """None if outputs of this shape cannot be read along this axis."""
+        raise NotImplementedError
+
+    def _find_axis(self, outputs: Tensor, targets: Sequence[int] | None = None) -> None:
+        """By the targets' shape. If that leaves a choice, by an earlier batch, or else by the last layer."""
+        if self.dim is not None or outputs.ndim <= 2:
+            return
+        shape = tuple(outputs.shape)
+        fitting = {dim: wanted for dim in (1, -1) if (wanted := self._target_shape(shape, dim % len(shape)))}
+        dims = [dim for dim, wanted in fitting.items() if targets is None or _fits(targets, wanted)]
+        if not dims or self._found_dim in dims:  # with none, the check of the shapes will say what is wrong
+            return
+        if targets is None or len(dims) > 1:
+            axis = units_of(outputs).axis
+            dims = [dim for dim in dims if dim % len(shape) == axis]
+        if not dims:
+            name = type(self).__name__
+            raise InputError(
+                f"Nothing tells which axis of outputs of shape {shape} holds {self._holds}. Pass "
+                f"likelihood=dither.likelihoods.{name}(dim=1) for axis 1, as after a convolution, or "
+                f"{name}(dim=-1) for the last axis."
+            )
+        self._found_dim = dims[0]
+
+    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        if isinstance(outputs, Tensor) and outputs.ndim > 2:
+            self._find_axis(outputs, _checks.tensor("y", y).shape)
+        return super().nll(outputs, y)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {} if self.dim is None else {"dim": self.dim}
+
+
+class Categorical(_OverAxis):
+    """One class out of several. The outputs are logits, with the classes on axis `dim`.
+
+    Without `dim`, that is axis 1 or the last, as the targets or the model's last layer show. Where a row has
+    several labels (the tokens of a sequence, the pixels of an image), -100 marks padding.
     """
 
+    _holds = "the classes"
+
+    def __init__(self, *, dim: int | None = None) -> None:
+        super().__init__(dim)
+
     def distribution(self, outputs: Tensor) -> distributions.Categorical:
-        self._check_classes(outputs)
-        return distributions.Categorical(logits=outputs, validate_args=False)
+        return distributions.Categorical(logits=self._classes_last(outputs), validate_args=False)
 
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        logits = self._classes_last(outputs)
+        y = self._labels(y, outputs.shape, self._axis(outputs.shape)).to(outputs.device)
+        return F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="sum", ignore_index=_PADDING)
+
+    def _classes_last(self, outputs: Tensor) -> Tensor:
         self._check_classes(outputs)
-        y = self._labels(y, outputs.shape).to(outputs.device)
-        return F.cross_entropy(outputs.flatten(0, -2), y.flatten(), reduction="sum", ignore_index=_PADDING)
+        axis = self._axis(outputs.shape)
+        return outputs if axis == outputs.ndim - 1 else outputs.movedim(axis, -1)
+
+    def _target_shape(self, shape: Sequence[int], axis: int) -> tuple[int, ...] | None:
+        return (*shape[:axis], *shape[axis + 1 :]) if shape[axis] > 1 else None
 
     @staticmethod
-    def _labels(y: Tensor, logits_shape: tuple[int, ...]) -> Tensor:
-        y = _checks.matched(y, logits_shape[:-1], f"logits of shape {tuple(logits_shape)}")
-        return _checks.labels(y, logits_shape[-1], padding=_PADDING if y.ndim > 1 else None)
+    def _labels(y: Tensor, logits_shape: tuple[int, ...], axis: int = -1) -> Tensor:
+        shape = list(logits_shape)
+        classes = shape.pop(axis)
+        y = _checks.matched(y, tuple(shape), f"logits of shape {tuple(logits_shape)}")
+        return _checks.labels(y, classes, padding=_PADDING if y.ndim > 1 else None)
 
-    @staticmethod
-    def _check_classes(outputs: Tensor) -> None:
-        if outputs.ndim < 2 or outputs.shape[-1] < 2:
+    def _check_classes(self, outputs: Tensor) -> None:
+        if outputs.ndim < 2 or outputs.shape[self._axis(outputs.shape)] < 2:
             raise InputError(
                 "A categorical likelihood needs a logit for each of two or more classes, but the outputs "
                 f'have shape {tuple(outputs.shape)}. For a single logit use likelihood="bernoulli".'
@@ -123,14 +186,16 @@ class Bernoulli(Likelihood):
 class _WithSpread(Likelihood):
     """Has a positive number for each output, fixed or learned on a log scale.
 
-    The number of outputs is only known from the first batch, which also gives the starting value.
+    The number of outputs is only known from the first batch, which also gives the starting value. Positions
+    in a sequence or an image share it, so its shape is one that broadcasts: (channels, 1, 1) for images.
     """
 
     # Proper, so that the posterior exists, yet flat over the orders of magnitude that data comes in.
     prior = priors.Normal(10.0)
 
-    def __init__(self, name: str, fixed: float | None) -> None:
+    def __init__(self, name: str, fixed: float | None, dim: int | None) -> None:
         super().__init__()
+        self.dim = _checked_dim(dim)
         self._name = name
         self._fixed = None if fixed is None else _checks.number(name, fixed, above=0)
         if fixed is None:
@@ -143,7 +208,9 @@ class _WithSpread(Likelihood):
 
     def _spread_for(self, outputs: Tensor) -> Tensor:
         spread = self._spread().to(outputs)
-        if self._fixed is None and len(spread) != _width(outputs):
+        if spread.ndim and (
+            spread.ndim > max(outputs.ndim - 1, 1) or len(spread) != _width(outputs, spread.ndim)
+        ):
             raise InputError(
                 f"This {type(self).__name__} likelihood has learned its {self._name} for {len(spread)} "
                 f"outputs, but the outputs have shape {tuple(outputs.shape)}."
@@ -152,11 +219,32 @@ class _WithSpread(Likelihood):
 
     def _start(self, outputs: Tensor, y: Tensor) -> None:
         if self._fixed is None and not (learned := getattr(self, f"log_{self._name}")).numel():
-            guess = self._guess(outputs.detach(), y).nan_to_num(1.0, posinf=1.0)
-            learned.data = torch.where(guess > 0, guess, 1.0).log()
+            errors, shape = outputs.detach() - y, self._spread_shape(outputs)
+            if shape and errors.ndim > 1:
+                errors = errors.movedim(-len(shape), -1)
+            guess = self._guess(errors.reshape(-1, math.prod(shape))).nan_to_num(1.0, posinf=1.0)
+            learned.data = torch.where(guess > 0, guess, 1.0).log().reshape(shape)
 
-    def _guess(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return (outputs - y).reshape(-1, _width(outputs)).square().mean(0).sqrt()
+    def _spread_shape(self, outputs: Tensor) -> tuple[int, ...]:
+        shape, last = outputs.shape, outputs.ndim - 1
+        if last < 1:
+            return (1,)
+        units = units_of(outputs)
+        if self.dim is not None:
+            axis = _axis_in(shape, self.dim)
+        elif units.are_channels and units.squeezed:
+            return ()
+        elif units.axis is not None and (units.are_channels or units.axis == last):
+            axis = units.axis
+        elif units.axis is None and last <= 2:
+            axis = last
+        else:
+            # A linear layer may run over time as well as over channels, and there are fewer of those.
+            axis = min(last, 1, key=lambda one: shape[one])
+        return (shape[axis], *[1] * (last - axis))
+
+    def _guess(self, errors: Tensor) -> Tensor:
+        return errors.square().mean(0).sqrt()
 
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         y = self._targets(y, outputs.shape).to(outputs)
@@ -167,7 +255,7 @@ class _WithSpread(Likelihood):
         return -self.distribution(outputs).log_prob(y).sum()
 
     def _arguments(self) -> dict[str, Any]:
-        return {self._name: self._fixed}
+        return {self._name: self._fixed} | ({} if self.dim is None else {"dim": self.dim})
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         for name, learned in self.named_parameters(recurse=False):
@@ -177,10 +265,10 @@ class _WithSpread(Likelihood):
 
 
 class Gaussian(_WithSpread):
-    """Normal noise around the outputs. Without `std`, one level is learned for each output."""
+    """Normal noise around the outputs. Without `std`, one level is learned for each output along `dim`."""
 
-    def __init__(self, std: float | None = None) -> None:
-        super().__init__("std", std)
+    def __init__(self, std: float | None = None, *, dim: int | None = None) -> None:
+        super().__init__("std", std, dim)
 
     @property
     def std(self) -> Tensor:
@@ -199,8 +287,8 @@ class Gaussian(_WithSpread):
 class StudentT(_WithSpread):
     """Heavy-tailed noise, for targets with outliers. Without `scale`, one is learned for each output."""
 
-    def __init__(self, df: float = 4.0, scale: float | None = None) -> None:
-        super().__init__("scale", scale)
+    def __init__(self, df: float = 4.0, scale: float | None = None, *, dim: int | None = None) -> None:
+        super().__init__("scale", scale, dim)
         # At 2 or below the variance, and so a prediction's std, is infinite.
         self.df = _checks.number("df", df, above=2)
 
@@ -217,8 +305,8 @@ class NegativeBinomial(_WithSpread):
     Without `dispersion`, one is learned for each output.
     """
 
-    def __init__(self, dispersion: float | None = None) -> None:
-        super().__init__("dispersion", dispersion)
+    def __init__(self, dispersion: float | None = None, *, dim: int | None = None) -> None:
+        super().__init__("dispersion", dispersion, dim)
 
     def distribution(self, outputs: Tensor) -> distributions.NegativeBinomial:
         # Near the Poisson limit the density is a difference of huge log-gammas. The floor and the
@@ -233,8 +321,8 @@ class NegativeBinomial(_WithSpread):
         # In single precision log(y!) alone is off by a whole nat at a million.
         return -distribution.log_prob(y.to(distribution.logits)).sum()
 
-    def _guess(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return outputs.new_ones(_width(outputs))
+    def _guess(self, errors: Tensor) -> Tensor:
+        return errors.new_ones(errors.shape[1])
 
     def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         y = super()._targets(y, shape)
@@ -244,11 +332,13 @@ class NegativeBinomial(_WithSpread):
         return y
 
 
-class _WithPredictedSpread(Likelihood):
+class _WithPredictedSpread(_OverAxis):
     """The network gives a center and a spread for each target."""
 
-    def __init__(self, unit: float | Sequence[float]) -> None:
-        super().__init__()
+    _holds = "the means and noise levels"
+
+    def __init__(self, unit: float | Sequence[float], dim: int | None) -> None:
+        super().__init__(dim)
         self.unit = unit
 
     @property
@@ -266,34 +356,40 @@ class _WithPredictedSpread(Likelihood):
         )
 
     def _center_and_spread(self, outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-        if outputs.ndim < 2 or outputs.shape[-1] % 2:
+        if outputs.ndim < 2 or outputs.shape[axis := self._axis(outputs.shape)] % 2:
             raise InputError(
                 "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
                 f"but the outputs have shape {tuple(outputs.shape)}."
             )
-        center, level = outputs.chunk(2, dim=-1)
+        center, level = outputs.chunk(2, dim=axis)
         if not isinstance(self._unit, list):
             return center, F.softplus(level) * self._unit + floor
-        if len(self._unit) != level.shape[-1]:
+        if len(self._unit) != level.shape[axis]:
             raise InputError(
                 f"unit has {len(self._unit)} numbers, but outputs of shape {tuple(outputs.shape)} are for "
-                f"{level.shape[-1]} targets. Give one number, or one for each target."
+                f"{level.shape[axis]} targets. Give one number, or one for each target."
             )
-        return center, F.softplus(level) * level.new_tensor(self._unit) + floor
+        unit = level.new_tensor(self._unit).reshape(-1, *[1] * (level.ndim - 1 - axis))
+        return center, F.softplus(level) * unit + floor
+
+    def _target_shape(self, shape: Sequence[int], axis: int) -> tuple[int, ...] | None:
+        return None if shape[axis] % 2 else (*shape[:axis], shape[axis] // 2, *shape[axis + 1 :])
 
     def _arguments(self) -> dict[str, Any]:
-        return {} if self._unit == 1 else {"unit": self._unit}
+        return ({} if self._unit == 1 else {"unit": self._unit}) | super()._arguments()
 
 
 class Heteroscedastic(_WithPredictedSpread):
     """Normal noise that depends on the input.
 
     For K targets the network has 2K outputs: the means, then K values that each give a std of
-    `unit`·softplus(value) + `min_std`.
+    `unit`·softplus(value) + `min_std`. They lie along axis `dim`, which is found as in `Categorical`.
     """
 
-    def __init__(self, min_std: float = 1e-6, *, unit: float | Sequence[float] = 1.0) -> None:
-        super().__init__(unit)
+    def __init__(
+        self, min_std: float = 1e-6, *, unit: float | Sequence[float] = 1.0, dim: int | None = None
+    ) -> None:
+        super().__init__(unit, dim)
         self.min_std = _checks.number("min_std", min_std, at_least=0)
 
     def distribution(self, outputs: Tensor) -> distributions.Normal:
@@ -312,9 +408,14 @@ class HeteroscedasticT(_WithPredictedSpread):
     prior = priors.Normal(1.5)
 
     def __init__(
-        self, df: float | None = None, min_scale: float = 1e-6, *, unit: float | Sequence[float] = 1.0
+        self,
+        df: float | None = None,
+        min_scale: float = 1e-6,
+        *,
+        unit: float | Sequence[float] = 1.0,
+        dim: int | None = None,
     ) -> None:
-        super().__init__(unit)
+        super().__init__(unit, dim)
         self._fixed = None if df is None else _checks.number("df", df, above=2)
         self.min_scale = _checks.number("min_scale", min_scale, at_least=0)
         if df is None:
@@ -363,5 +464,23 @@ def _resolve(likelihood: Any) -> Any:
     return likelihood
 
 
-def _width(outputs: Tensor) -> int:
-    return outputs.shape[-1] if outputs.ndim > 1 else 1
+def _width(outputs: Tensor, from_end: int) -> int:
+    return outputs.shape[-from_end] if outputs.ndim > 1 else 1
+
+
+def _fits(targets: Sequence[int], wanted: tuple[int, ...]) -> bool:
+    """But for the number of rows, which says nothing about an axis."""
+    shape = (wanted[0], *targets[1:])
+    return shape == wanted or _checks.spare_axis(shape, wanted) is not None
+
+
+def _checked_dim(dim: Any) -> int | None:
+    if dim is not None and (isinstance(dim, bool) or not hasattr(dim, "__index__") or dim == 0):
+        raise InputError(f"dim must be an axis other than 0, which is that of the rows, got {dim!r}.")
+    return None if dim is None else int(dim)
+
+
+def _axis_in(shape: Sequence[int], dim: int) -> int:
+    if abs(dim) >= len(shape):
+        raise InputError(f"dim={dim} is no axis of a row, in outputs of shape {tuple(shape)}.")
+    return dim % len(shape)

@@ -1,7 +1,7 @@
 """Scores for predictions. Each returns a float; lower is better except for `accuracy` and `auroc`.
 
 `prediction` is what `Posterior.predict` returns. The classification scores also take an array of
-probabilities: shape (rows, classes), or (rows,) for the probability of a 1.
+probabilities: the classes on axis 1 or the last, or shape (rows,) for the probability of a 1.
 """
 
 from typing import Any
@@ -94,6 +94,16 @@ def _is_binary(prediction: Any) -> bool:
     return _checks.tensor("prediction", prediction).shape[1:] in ((), (1,))
 
 
+def _class_axis(probs: Tensor, y: Tensor) -> int:
+    """Axis 1 or the last: the one that the labels lack, and then the one along which they add up to 1."""
+
+    def misfit(axis: int) -> tuple[bool, float]:
+        totals = probs.sum(axis)
+        return not likelihoods._fits(y.shape, tuple(totals.shape)), float((totals - 1).abs().max())
+
+    return min(-1, 1, key=misfit)
+
+
 def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
     """Probabilities of shape (labels, classes), and the labels."""
     if hasattr(prediction, "log_prob") and not hasattr(prediction, "probs"):
@@ -103,6 +113,10 @@ def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
         raise InputError("There are no rows to score.")
     if _is_binary(prediction):
         probs = torch.stack([1 - probs, probs], dim=-1)
+    elif hasattr(prediction, "probs"):
+        probs = probs.movedim(getattr(prediction, "_class_axis", -1), -1)
+    elif probs.ndim > 2:
+        probs = probs.movedim(_class_axis(probs, _checks.tensor("y", y)), -1)
     # Loose enough for probabilities worked out in half precision.
     if _checks.finite("prediction", probs).min() < 0 or (probs.sum(-1) - 1).abs().max() > 0.02:
         raise InputError("prediction must hold probabilities that add up to 1. Are these logits?")

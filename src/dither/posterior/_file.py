@@ -32,6 +32,7 @@ def describe(
         "trained": network.trained,
         "frozen_fingerprint": network.fingerprint,
         "likelihood": describe_likelihood(likelihood),
+        "found_dim": getattr(likelihood, "_found_dim", None),
         "chains": [describe_component(component, stacked=stacked) for component in components],
     }
 
@@ -52,7 +53,10 @@ def rebuild(
     components = [rebuild_component(chain, path, family) for chain in tree["chains"]]
     for component in components:
         _check_weights(path, component, {name: tree["shapes"][name] for name in network.trained})
-    return network, _rebuild_likelihood(tree, path, likelihood), components
+    likelihood = _rebuild_likelihood(tree, path, likelihood)
+    if isinstance(likelihood, likelihoods._OverAxis):
+        likelihood._found_dim = tree.get("found_dim", -1)
+    return network, likelihood, components
 
 
 def shapes(model: nn.Module) -> dict[str, list[int]]:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from dither import _checks
 from dither.errors import InputError
 from dither.kernels._noise import derive_key
-from dither.posterior import _pruning
+from dither.posterior import _pruning, _settling
 from dither.posterior._arguments import Arguments
-from dither.posterior._batches import Batches
+from dither.posterior._batches import Batches, without_targets
 from dither.posterior._compaction import Compact, compact
 from dither.posterior._components import Component, Values, unwrapped
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
@@ -30,6 +30,7 @@ class Pool:
         self._network = network
         self._likelihood = likelihood
         self._components = components
+        self._gives_logits = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compact"}
@@ -94,18 +95,41 @@ class Pool:
     def _outputs(
         self, x: Arguments | Batches, draws: int | None, seed: int, batch_size: int | None
     ) -> Tensor:
+        """Outputs that the likelihood is to read."""
+        outputs, example = self._run(x, draws, seed, batch_size)
+        self._settle(example, outputs)
+        return outputs
+
+    def _settle(self, x: Arguments, outputs: Tensor) -> None:
+        """After an ordinary loop, the first prediction is where the likelihood first meets the model."""
+        likelihood, network = self._likelihood, self._network
+        checks_logits = _settling.takes_logits(likelihood) and not self._gives_logits and outputs.numel()
+        x = without_targets(x, network.module)
+        with network._lock:
+            if checks_logits:
+                if _settling.within_unit_range(outputs[0]):
+                    _settling.check_logits(likelihood, network.module, x)
+                self._gives_logits = True
+            if _settling.needs_axis(likelihood, outputs.ndim - 1) and likelihood._found_dim is None:
+                trained = [name.removeprefix(MODEL) for name in network.trained]
+                _settling.find_axis(likelihood, network.module, trained, x)
+
+    def _run(
+        self, x: Arguments | Batches, draws: int | None, seed: int, batch_size: int | None
+    ) -> tuple[Tensor, Arguments]:
+        """The outputs, and some of the inputs."""
         if not isinstance(x, Arguments):
             batches = iter(x)
             if (first := next(batches, None)) is None:
                 raise InputError("x has no rows.")
             network, drawn = self._runnable(first, draws, seed)
-            return network.run(drawn, itertools.chain([first], batches), batch_size)
+            return network.run(drawn, itertools.chain([first], batches), batch_size), first
         network, drawn = self._runnable(x, draws, seed)
         if not (network is self._network or _pruning.has_steady_matrix(self._components[0], self._network)):
             drawn = iter(drawn)  # or the stack's indices would pass for a frozen part, and worth sharing
         if self._is_all_random:
             drawn = iter(drawn)  # spares the network a look at the draws for something to share
-        return network.run(drawn, x, batch_size)
+        return network.run(drawn, x, batch_size), x
 
     @functools.cached_property
     def _is_all_random(self) -> bool:

@@ -16,7 +16,7 @@ from dither.posterior import _archive, _batch_norm, _file, _held_out, _pruning
 from dither.posterior._arguments import Arguments, Batch, spread_rows
 from dither.posterior._arviz import to_datatree
 from dither.posterior._assessment import diagnose
-from dither.posterior._batches import as_inputs
+from dither.posterior._batches import Batches, as_inputs
 from dither.posterior._components import Component, Values, unwrapped
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
 from dither.posterior._pool import DEFAULT_DRAWS, Pool
@@ -101,17 +101,8 @@ class Posterior(Pool):
         `x` is a tensor, a tuple or dict of forward arguments, a Dataset or a DataLoader. The model runs in
         eval mode on `batch_size` rows at a time, or with None on `x` as it is.
         """
-        if batch_size is not None:
-            batch_size = _checks.count("batch_size", batch_size)
-        inputs = as_inputs(x, batch_size)
-        if _batch_norm.lacks_statistics(self._network, self._components[0]):
-            warnings.warn(
-                "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
-                "too much. Use posterior.update_batch_norm(x) with some training inputs.",
-                DitherWarning,
-                stacklevel=2,
-            )
-        return self._outputs(inputs, draws, seed, batch_size)
+        inputs, batch_size = self._inputs(x, batch_size)
+        return self._run(inputs, draws, seed, batch_size)[0]
 
     def predict(
         self, x: Any, draws: int | None = DEFAULT_DRAWS, *, seed: int = 0, batch_size: int | None = 1024
@@ -122,7 +113,8 @@ class Posterior(Pool):
         `std`, `aleatoric_std`, `epistemic_std`, `quantile(q)` and `interval(level)`. Both have `log_prob(y)`.
         """
         self._check_likelihood("predict()", " outputs() works without one.")
-        return self._predict(self.outputs(x, draws, seed=seed, batch_size=batch_size), draws)
+        inputs, batch_size = self._inputs(x, batch_size)
+        return self._predict(self._outputs(inputs, draws, seed, batch_size), draws)
 
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
@@ -283,6 +275,19 @@ class Posterior(Pool):
         if self._likelihood is not None:
             shown.append(f"likelihood={type(self._likelihood).__name__}")
         return f"Posterior({', '.join(shown)})"
+
+    def _inputs(self, x: Any, batch_size: int | None) -> tuple[Arguments | Batches, int | None]:
+        if batch_size is not None:
+            batch_size = _checks.count("batch_size", batch_size)
+        inputs = as_inputs(x, batch_size)
+        if _batch_norm.lacks_statistics(self._network, self._components[0]):
+            warnings.warn(
+                "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
+                "too much. Use posterior.update_batch_norm(x) with some training inputs.",
+                DitherWarning,
+                stacklevel=3,
+            )
+        return inputs, batch_size
 
     def _check_likelihood(self, what: str, otherwise: str = "") -> None:
         if self._likelihood is None:

@@ -50,16 +50,24 @@ class Prediction:
 class Classification(Prediction):
     """`probs` and `label`, and in nats `entropy` = `aleatoric` + `epistemic`.
 
-    Under a Bernoulli likelihood `probs` is the probability of a 1, and every field is per label.
+    Under a Bernoulli likelihood `probs` is the probability of a 1, and every field is per label. Otherwise
+    `probs` has the classes on the same axis as the model's outputs.
     """
 
     def __init__(
-        self, outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any], logits: Tensor, binary: bool
+        self,
+        outputs: Tensor,
+        draw_weights: Tensor,
+        likelihoods: Sequence[Any],
+        logits: Tensor,
+        binary: bool,
+        class_axis: int = -1,
     ) -> None:
+        """`logits` has the classes last. `class_axis` is where they go in `probs`."""
         super().__init__(outputs, draw_weights, likelihoods)
-        self._binary = binary
+        self._binary, self._class_axis = binary, class_axis
         self._logits = logits
-        fields = class_fields(logits, self.draw_weights, binary=binary)
+        fields = class_fields(logits, self.draw_weights, binary=binary, class_axis=class_axis)
         self.probs, self.label, self.entropy, self.aleatoric, self.epistemic = fields
 
     @functools.cached_property
@@ -80,7 +88,7 @@ class ClassFields(NamedTuple):
     epistemic: Tensor
 
 
-def class_fields(logits: Tensor, weights: Tensor, *, binary: bool) -> ClassFields:
+def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: int = -1) -> ClassFields:
     """Written so that small entropies keep their digits in single precision. Exported graphs trace it."""
     per_draw = _each_class(logits, binary).softmax(-1)
     classes = torch.tensordot(weights, per_draw, dims=1).clamp(max=1)
@@ -99,7 +107,7 @@ def class_fields(logits: Tensor, weights: Tensor, *, binary: bool) -> ClassField
     divergences = ratio.log().mul_(ratio).sub_(ratio - 1)
     epistemic = (torch.tensordot(weights, divergences, dims=1) * classes).sum(-1).clamp(min=0)
 
-    probs = classes[..., 1] if binary else classes
+    probs = classes[..., 1] if binary else classes.movedim(-1, class_axis)
     return ClassFields(probs, classes.argmax(-1), aleatoric + epistemic, aleatoric, epistemic)
 
 
@@ -173,8 +181,9 @@ def predict(
         return Classification(*common, logits, binary)
 
     if type(likelihoods[0]) is Categorical:
-        Categorical._check_classes(outputs[0])
-        return classify(outputs, binary=False)
+        likelihoods[0]._check_classes(outputs[0])
+        axis = likelihoods[0]._axis(outputs.shape[1:])
+        return Classification(*common, outputs.movedim(axis + 1, -1), False, axis)
     if type(likelihoods[0]) is Bernoulli:
         return classify(outputs, binary=True)
     parts = [likelihood.distribution(drawn) for likelihood, drawn in zip(likelihoods, outputs, strict=True)]
@@ -191,8 +200,14 @@ def widened(outputs: Tensor) -> Tensor:
 
 def _as_trained(shape: Sequence[int], target_shape: Sequence[int] | None) -> tuple[int, ...]:
     """Fields take the shape of the training targets, so that `p.mean - y` cannot broadcast."""
-    if target_shape is not None:
-        trained = (shape[0], *target_shape)
-        if trained == (*shape, 1) or tuple(shape) == (*trained, 1):
-            return trained
+    if target_shape is None:
+        return tuple(shape)
+    trained = (shape[0], *target_shape)
+    if _checks.spare_axis(shape, trained) is not None:
+        return trained
+    # Sequences or images of another size than in training.
+    if len(shape) == len(trained) + 1 and 1 in (shape[1], shape[-1]):
+        return tuple(shape[:-1]) if shape[-1] == 1 else (shape[0], *shape[2:])
+    if len(shape) == len(trained) - 1 and 1 in (trained[1], trained[-1]):
+        return (*shape, 1) if trained[-1] == 1 else (shape[0], 1, *shape[1:])
     return tuple(shape)

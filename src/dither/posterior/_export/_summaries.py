@@ -37,15 +37,19 @@ class Summary(nn.Module):
 class _Classes(Summary):
     def __init__(self, weights: Tensor, sample: Classification) -> None:
         super().__init__(weights)
-        self._binary, self._ndim = sample._binary, sample.probs.ndim
+        self._binary, self._class_axis = sample._binary, sample._class_axis
+        self._ndim = sample._logits.ndim - 1
+        self._spare = _checks.spare_axis(sample.outputs.shape[1:], sample._logits.shape[1:])
 
     def terms(self, outputs: Tensor, likelihood: Any) -> tuple[Tensor, ...]:
         plain = type(likelihood) in (Categorical, Bernoulli)
         logits = widened(outputs) if plain else likelihood.distribution(widened(outputs)).logits
-        return (_with_ndim(logits, self._ndim),)
+        logits = logits.movedim(self._class_axis, -1)
+        return (_with_axes(logits, self._ndim, self._spare),)
 
     def forward(self, terms: list[Tensor]) -> dict[str, Tensor]:
-        return class_fields(terms[0], self.weights.to(terms[0].dtype), binary=self._binary)._asdict()
+        weights = self.weights.to(terms[0].dtype)
+        return class_fields(terms[0], weights, binary=self._binary, class_axis=self._class_axis)._asdict()
 
 
 class _Numbers(Summary):
@@ -53,6 +57,7 @@ class _Numbers(Summary):
         super().__init__(weights)
         self._kind, self._names = type(sample._mixture.parts), sample._mixture._names
         self._ndim, self._dtype = sample.mean.ndim, sample.mean.dtype
+        self._spare = _checks.spare_axis(sample._mixture.shape, sample.mean.shape)
         self.interval = interval
 
     def terms(self, outputs: Tensor, likelihood: Any) -> tuple[Tensor, ...]:
@@ -75,7 +80,9 @@ class _Numbers(Summary):
         fields = {"mean": mean, "std": std, "aleatoric_std": noise.sqrt(), "epistemic_std": ignorance.sqrt()}
         if self.interval:
             fields["lower"], fields["upper"] = self.interval(parts, weights, mean, std)
-        return {name: _with_ndim(value, self._ndim).to(self._dtype) for name, value in fields.items()}
+        return {
+            name: _with_axes(value, self._ndim, self._spare).to(self._dtype) for name, value in fields.items()
+        }
 
 
 def summary_for(posterior: "Posterior", example: Arguments, draws: int | None, interval: Any) -> Summary:
@@ -83,6 +90,7 @@ def summary_for(posterior: "Posterior", example: Arguments, draws: int | None, i
     level = None if interval is None else _checks.number("interval", interval, above=0, below=1)
     weights = posterior.draw_weights(draws)
     outputs = posterior.outputs(example.named or example.positional, 1, batch_size=None)
+    posterior._settle(example, outputs)
     sample = None if posterior._likelihood is None else posterior._predict(outputs, 1)
     if widened(outputs).dtype == torch.float32:
         weights = weights.float()
@@ -104,8 +112,9 @@ def _means_and_variances(parts: distributions.Distribution) -> tuple[Tensor, Ten
     return parts.loc, parts.scale.square() * parts.df / (parts.df - 2).clamp(min=0)
 
 
-def _with_ndim(values: Tensor, ndim: int) -> Tensor:
-    """A prediction's fields gain or lose a last axis of length 1, to match the training targets."""
+def _with_axes(values: Tensor, ndim: int, spare: int | None) -> Tensor:
+    """A prediction's fields gain or lose a `spare` axis of length 1, to match the training targets."""
     if values.ndim == ndim:
         return values
-    return values[..., 0] if values.ndim > ndim else values[..., None]
+    axis = -1 if spare is None else spare
+    return values.select(axis, 0) if values.ndim > ndim else values.unsqueeze(axis)
