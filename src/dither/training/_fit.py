@@ -18,6 +18,7 @@ from dither.posterior._archive import PathLike
 from dither.posterior._assessment import SKILL_DRAWS, SKILL_ROWS, assess
 from dither.posterior._data import Source, as_source, check_targets
 from dither.posterior._posterior import Posterior
+from dither.posterior._settling import TRIAL_ROWS, settled
 from dither.training._checkpoint import Checkpoint
 from dither.training._cost import cost_of_a_row, counting
 from dither.training._head import separate
@@ -108,6 +109,7 @@ def fit(
             source = as_source(data, "data", batch_size)
             held_out = None if validation is None else as_source(validation, "validation")
             check_targets(source)
+            likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
             team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
             if chains is None and start is not None:
