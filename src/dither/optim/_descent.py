@@ -49,7 +49,7 @@ def _note_trained(batch: list[Work]) -> None:
     centred = [work for work in batch if "prior_center" in work.slot.state]
     # A fresh model under an earlier posterior as its prior does not start at the centre.
     trained = any(_starts_at_center(work) for work in centred)
-    last = max((work.slot.position for work in batch if work.slot.parameter.ndim > 1), default=0)
+    last = max((work.slot.position for work in batch if work.slot.is_matrix), default=0)
     for work in batch:
         state = work.slot.state
         state.setdefault("stays_near", trained and "prior_center" in state and work.slot.position < last)

@@ -55,6 +55,11 @@ class Slot:
         return parameter._local_tensor if self.is_shard else parameter
 
     @property
+    def is_matrix(self) -> bool:
+        """Whether it is a layer's weights. An image's noise levels have several axes too."""
+        return self.parameter.ndim > 1 and not self.name.startswith("likelihood.")
+
+    @property
     def size(self) -> int:
         """How many weights are trained, on all ranks together."""
         return self.parameter.numel() if self.kept is None else len(self.kept.index)

@@ -183,8 +183,8 @@ class Tuner:
         typical = sum(over_ranks(batch, [float(square.sum()) for square in squares])) / max(seen, 1)
         if math.isfinite(typical):
             wanted = typical / max(self._excess(typical) / temperature, 1e-30)
-            layered = sum(work.slot.parameter.ndim > 1 for work in batch) > 1
-            first_matrix = next((work for work in batch if work.slot.parameter.ndim > 1), None)
+            layered = sum(work.slot.is_matrix for work in batch) > 1
+            first_matrix = next((work for work in batch if work.slot.is_matrix), None)
             for work, square in zip(batch, squares, strict=True):
                 length = work.slot.state["length"]
                 # z² goes with h⁴ under curvature and h² under noise, so a fourth root never overshoots.
@@ -196,7 +196,7 @@ class Tuner:
                     if work.slot.is_shard:
                         length.copy_(work.slot.take(whole))
                     length.clamp_(max=self._pace.longest_step * unit(work))
-                    if work.slot.parameter.ndim > 1:
+                    if work.slot.is_matrix:
                         length.clamp_(max=_LONGEST_TURN * _typical(work, by_column=work is first_matrix))
             self._turn_probe(batch)
         self._clear(batch)
