@@ -135,7 +135,7 @@ def test_the_axis_that_only_the_targets_showed_is_saved(tmp_path):
 def test_each_channel_learns_its_own_noise(method):
     x, noise = torch.randn(20, 2, 6, 6), torch.tensor([0.2, 2.0])[:, None, None]
     data, options = (x, x + noise * torch.randn_like(x)), FIT | {"method": method, "epochs": 400}
-    options |= {} if method == "sghmc" else {"lr": 0.05}
+    options |= {"epochs": 1200} if method == "sghmc" else {"lr": 0.05}
     posterior = dither.fit(nn.Conv2d(2, 2, 1), data, likelihood="gaussian", **options)
     torch.testing.assert_close(posterior.likelihood.std, noise, rtol=0.15, atol=0)
 
