@@ -5,6 +5,7 @@ import torch
 from optim.architectures import Vector
 from optim.methods import train
 from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import dither
 from dither import likelihoods, priors, schedules
@@ -88,7 +89,11 @@ def test_fit_warns_of_a_variational_fit_too_short_to_judge():
 
 @pytest.mark.parametrize(
     ("start", "init_std", "expected"),
-    [(1.0, 1e-3, "σ is still growing"), (1.0, 1.0, "σ is still shrinking"), (0.0, 0.1, "pulled one way")],
+    [
+        (1.0, 1e-3, "spread is still growing"),
+        (1.0, 1.0, "spread is still shrinking"),
+        (0.0, 0.1, "pulled one way"),
+    ],
 )
 def test_a_variational_fit_that_has_not_converged(start, init_std, expected):
     model = Vector(torch.full((50,), start))
@@ -96,6 +101,73 @@ def test_a_variational_fit_that_has_not_converged(start, init_std, expected):
     train(optimizer, lambda: (model() - 1).square().sum() / 2, 2000)
     (warning,) = optimizer.posterior().diagnose().warnings
     assert expected in warning
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 30), nn.Tanh(), nn.Linear(30, 1))
+
+
+@pytest.mark.filterwarnings("error::dither.errors.DitherWarning")
+@pytest.mark.parametrize("method", ["sghmc", "bbb"])
+def test_a_network_can_be_ok_without_having_converged(method):
+    diagnosis = fit(rows(200), network(), method=method, epochs=600, validation=rows(500)).diagnose()
+    assert diagnosis.ok and not diagnosis.converged
+    assert "Not converged" in str(diagnosis) and "too short" in str(diagnosis)
+
+
+def test_a_small_model_is_not_ok_until_it_has_converged():
+    diagnosis = fit(rows(200), epochs=600, validation=rows(500)).diagnose()
+    assert diagnosis.warnings == diagnosis.unconverged != []
+
+
+def test_a_few_rows_that_cannot_show_a_gain_do_not_count_against_a_right_model():
+    verdicts = [point(0.4 * SLOPES).diagnose(rows(12, signal=0.4)).ok for _ in range(50)]
+    assert sum(verdicts) >= 45
+
+
+def test_a_fit_that_has_shrunk_almost_to_a_constant():
+    assert says(point(0.02 * SLOPES, likelihoods.Gaussian(2.5)).diagnose(rows(100)), "than a constant")
+    assert says(point(0.3 * SLOPES, likelihoods.Gaussian(2.0)).diagnose(rows(500)), "has not learned")
+
+
+class Records(Dataset):
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return {"input": self.x[row], "labels": self.y[row]}
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.rows = list(zip(x, y, strict=True))
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda x, y: [x.numpy(), y.numpy()],
+        lambda x, y: {"input": x, "labels": y},
+        lambda x, y: list(zip(x, y, strict=True)),
+        lambda x, y: DataLoader(TensorDataset(x, y), batch_size=32, shuffle=True),
+        TensorDataset,
+        Records,
+        Stream,
+    ],
+)
+def test_it_takes_every_form_of_data(form):
+    posterior, data, held_out = point(SLOPES), rows(100), rows(300, noise=2.0)
+    before = torch.get_rng_state()
+    diagnosis = posterior.diagnose(form(*data), validation=form(*held_out))
+    assert torch.equal(before, torch.get_rng_state())
+    assert diagnosis.warnings == posterior.diagnose(data, validation=held_out).warnings != []
+    assert not point(0 * SLOPES).diagnose(form(*data)).ok
 
 
 def test_a_variational_fit_that_has_collapsed():
@@ -199,7 +271,7 @@ def test_bad_data_is_named(data, message):
 
 def test_it_prints(own_loop):
     text = str(own_loop[0].diagnose(own_loop[1]))
-    assert text.startswith("No problem found.")
+    assert text.startswith("No problem found")
     assert all(word in text for word in ("R-hat", "kinetic T", "weight", "bias"))
     text = str(point(0 * SLOPES).diagnose(rows(50)))
     assert text.startswith("Do not trust") and "! The fit is no better" in text

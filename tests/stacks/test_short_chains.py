@@ -22,4 +22,4 @@ def test_small_batches_need_a_longer_run_and_the_verdict_on_data_says_so(batch_s
     ratios = problem.moments(optimizer)[1].square().mean(0).sqrt() / problem.MARGINAL_STD
     assert lowest < ratios.min() and ratios.max() < highest
     if highest < 1:
-        assert any("too short" in text for text in optimizer.posterior().diagnose((X, Y)).warnings)
+        assert any("too short" in text for text in optimizer.posterior().diagnose((X, Y)).unconverged)

@@ -19,7 +19,7 @@ _COLUMNS = {
     "kinetic": "kinetic T",
     "configurational": "config. T",
     "gradient_noise": "grad. noise",
-    "balance": "σ balance",
+    "balance": "balance",
 }
 _MOST_ROWS = 12
 
@@ -29,29 +29,39 @@ class Diagnosis:
     """Print it for a report.
 
     Attributes:
-        warnings: What is wrong and what to change, in plain words.
+        warnings: Why the predictions cannot be relied on, and what to change.
         notes: What was not checked, or is worth knowing.
         measures: The figures behind the verdict, by name.
         tensors: Each tensor's temperatures and gradient noise, by parameter name.
+        unconverged: The strict checks that failed. Those that spoil the predictions are in `warnings` too.
     """
 
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     measures: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, dict[str, float]] = field(default_factory=dict)
+    unconverged: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether every check that could be made has passed."""
+        """Whether the predictions can be relied on. A small model must also have converged."""
         return not self.warnings
 
+    @property
+    def converged(self) -> bool:
+        """Whether the strict checks on mixing and on the spread have passed. Networks seldom pass them."""
+        return not self.unconverged
+
     def __repr__(self) -> str:
-        lines = ["No problem found." if self.ok else "Do not trust this posterior yet."]
-        for mark, texts in (("!", self.warnings), ("-", self.notes)):
-            lines += [
-                textwrap.fill(text, _WIDTH, initial_indent=f"  {mark} ", subsequent_indent="    ")
-                for text in texts
-            ]
+        lines = ["No problem found in the predictions." if self.ok else "Do not trust this posterior yet."]
+        lines += _points("!", self.warnings) + _points("-", self.notes)
+        if self.converged:
+            lines.append("No strict check of convergence failed.")
+        elif self.ok:
+            lines.append("Not converged, which is usual for a network: another seed would differ somewhat.")
+        else:
+            lines.append("Not converged.")
+        lines += _points("~", [text for text in self.unconverged if text not in self.warnings])
         if figures := [
             f"  {shown:36}{self.measures[key]:>9.4g}" for key, shown in _SHOWN.items() if key in self.measures
         ]:
@@ -74,3 +84,9 @@ class Diagnosis:
         if len(self.tensors) > _MOST_ROWS:
             lines.append(f"  and {len(self.tensors) - _MOST_ROWS} more in .tensors")
         return lines
+
+
+def _points(mark: str, texts: list[str]) -> list[str]:
+    return [
+        textwrap.fill(text, _WIDTH, initial_indent=f"  {mark} ", subsequent_indent="    ") for text in texts
+    ]

@@ -13,7 +13,9 @@ from dither.diagnostics._mixing import FEWEST_DRAWS, mixing
 from dither.diagnostics._verdict import judge
 from dither.errors import InputError
 from dither.likelihoods import Categorical
-from dither.posterior._arguments import Batch, cast, checked_batch, spread_rows
+from dither.posterior._arguments import Batch, cast, spread_rows
+from dither.posterior._data import Source, as_source
+from dither.posterior._headroom import measure_headroom
 from dither.posterior._network import LIKELIHOOD, unprefixed
 from dither.posterior._prediction import Classification, Regression
 
@@ -22,30 +24,39 @@ if TYPE_CHECKING:
 
 SKILL_ROWS, SKILL_DRAWS = 2000, 32
 _MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
+_FEW_WEIGHTS = 100
 _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
-
-
-def as_batch(name: str, data: Any) -> Batch:
-    if not (isinstance(data, tuple | list) and len(data) == 2):
-        raise InputError(f"{name} must be a pair (x, y), got a {type(data).__name__}.")
-    try:
-        x, y = checked_batch(*data)
-    except InputError as error:
-        raise InputError(f"In {name}, {error}") from error
-    if not x.rows:
-        raise InputError(f"{name} has no rows.")
-    return x, y
 
 
 def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
     record = posterior._record
     assessment = record.get("assessment", {})
     if data is not None or validation is not None:
-        training = None if data is None else as_batch("data", data)
-        held_out = None if validation is None else as_batch("validation", validation)
-        assessment = assessment | assess(posterior, training, held_out)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
+            training = None if data is None else _read(data, "data")
+            held_out = None if validation is None else _read(validation, "validation")
+            samples = (None if source is None else source.head(SKILL_ROWS) for source in (training, held_out))
+            assessment = assessment | assess(posterior, *samples)
     evidence = record.get("evidence", [{}] * posterior.num_chains)
-    return judge(record["settings"], evidence, assessment, posterior.num_draws)
+    return judge(
+        record["settings"], evidence, assessment, draws=posterior.num_draws, is_small=_is_small(posterior)
+    )
+
+
+def _read(data: Any, name: str) -> Source:
+    try:
+        return as_source(data, name)
+    except InputError as error:
+        if str(error).startswith(name):
+            raise
+        raise InputError(f"In {name}, {error}") from error
+
+
+def _is_small(posterior: "Posterior") -> bool:
+    """A regression or the like: a few weights, and no hidden layer."""
+    parameters = list(posterior._network.module.parameters())
+    return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= _FEW_WEIGHTS
 
 
 def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | None) -> dict[str, Any]:
@@ -119,6 +130,7 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     found: dict[str, Any] = {"rows": len(y)}
     if not prediction.outputs.isfinite().all():
         return found | {"finite": False}
+    found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
     if isinstance(prediction, Classification):
         probs, labels = metrics._classes(prediction, y)
         # Each of several yes-or-no labels has its own base rate.

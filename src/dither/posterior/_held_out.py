@@ -1,18 +1,14 @@
 """Scores a posterior on held-out rows, to tell what pruning costs."""
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from dither import _checks, metrics
-from dither.errors import InputError
 from dither.posterior._arguments import Arguments, Batch
-from dither.posterior._assessment import as_batch
-from dither.posterior._batches import _holds_records, collate, split
+from dither.posterior._data import as_source
 from dither.posterior._prediction import Classification, Regression
 
 if TYPE_CHECKING:
@@ -23,26 +19,13 @@ _BATCH_SIZE = 1024
 
 def read(validation: Any) -> list[Batch]:
     """All the rows, in as few batches as their shapes allow, the largest first. Every trial needs them."""
-    if isinstance(validation, DataLoader | Dataset) or _holds_records(validation):
-        if not isinstance(validation, DataLoader):
-            validation = DataLoader(validation, batch_size=_BATCH_SIZE, collate_fn=collate)
-        with torch.random.fork_rng(devices=[]):  # a loader draws a seed, and may shuffle
-            batches = [split(batch) for batch in validation]
-    elif isinstance(validation, Mapping):
-        batches = [split(validation, whole=True)]
-    elif isinstance(validation, tuple | list) and len(validation) == 2:
-        batches = [as_batch("validation", validation)]
-    else:
-        raise InputError(
-            "validation must be a pair (x, y), a Dataset, a DataLoader or a dict with 'labels', got a "
-            f"{type(validation).__name__}."
-        )
+    with torch.random.fork_rng(devices=[]):  # a loader draws a seed, and may shuffle
+        source = as_source(validation, "validation", _BATCH_SIZE)
+        whole = source.in_memory()
+        batches = [whole] if whole else list(source.batches(_BATCH_SIZE))
     alike: dict[Any, list[Batch]] = {}
     for index, (x, y) in enumerate(batches):
-        if x.rows:
-            alike.setdefault(_form(x, y) or index, []).append((x, y))
-    if not alike:
-        raise InputError("validation has no rows.")
+        alike.setdefault(_form(x, y) or index, []).append((x, y))
     return sorted(map(_joined, alike.values()), key=lambda batch: -batch[0].rows)
 
 

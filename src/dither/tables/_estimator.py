@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import functools
 import json
-import math
 import numbers
 import warnings
 from collections.abc import Iterator, Sequence
@@ -102,7 +101,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         return np.concatenate([self._unfamiliar(x, rows) for rows in batches])
 
     def diagnose(self) -> Any:
-        """The posterior's printable verdict, with `.ok` and `.warnings`."""
+        """The posterior's printable verdict, with `.ok`, `.converged` and `.warnings`."""
         check_is_fitted(self)
         return one_or_all([ensemble.posterior.diagnose() for ensemble in self._ensembles])
 
@@ -215,18 +214,11 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             yield "No column of X can be used, so every row gets the same prediction. Check the columns."
             return
         for index, ensemble in enumerate(self._ensembles):
-            skill = ensemble.posterior._record["assessment"]["training"]
-            which = f" to target column {index}" if len(self._ensembles) > 1 else ""
-            if not skill.get("finite", True):
-                yield (
-                    f"The fit{which} diverged, and some predictions are not finite. Look for wild values in "
-                    "the target, raise the effort, or try another seed."
-                )
-            elif not constant and skill.get("gain", math.inf) <= 2 * skill.get("gain_error", 0.0):
-                yield (
-                    f"The fit{which} is no better than a constant, even on the training rows. Check that "
-                    "the target belongs to these rows, add rows or columns, or raise the effort."
-                )
+            which = f" (Target column {index}.)" if len(self._ensembles) > 1 else ""
+            for warning in [] if constant else ensemble.posterior.diagnose().warnings:
+                # The advice after the first sentence names settings that an estimator does not have.
+                problem = warning.partition(". ")[0]
+                yield f"{problem}.{which} Check that the target belongs to these rows, or raise the effort."
 
     def _adopt(
         self,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dither import _checks
-from dither.diagnostics._verdict import effective_draws, wanted_draws
+from dither.diagnostics._convergence import effective_draws, wanted_draws
 from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
 from dither.optim._base import describe
