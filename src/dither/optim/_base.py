@@ -60,6 +60,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         )
         self._key = derive_key(fresh_seed() if seed is None else _checks.count("seed", seed, at_least=0))
         self._screened = self._clipped = 0
+        self._recent_norm = 0.0
         self._outside_clipping, self._stack = OutsideClipping(), StackWatch()
         super().__init__(
             inner_module(model),
@@ -131,7 +132,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         likelihood = self._trained_likelihood(likelihood)
         with torch.no_grad():
             model, component = self._model, self._component()
-            record = {"settings": self._settings(), "evidence": [self._evidence()]}
+            record = {"settings": self._settings(), "evidence": [self._evidence() | self._of_the_loop()]}
             if self._sharding is not None:
                 component = whole_component(component, self._slots, self._kept_draw)
                 model, likelihood = whole_modules(self._sharding, model, likelihood)
@@ -168,6 +169,11 @@ class PosteriorOptimizer(ResumableOptimizer):
     def _evidence(self) -> dict[str, Any]:
         """What `diagnose` should know of the run, as plain data."""
         return {}
+
+    def _of_the_loop(self) -> dict[str, float]:
+        """What the gradients tell of the loop that made them."""
+        outside = self._outside_clipping.steps / max(self._screened, 1)
+        return {"gradient_norm": self._recent_norm, "clipped_outside": outside}
 
     def _kept_draw(self, values: Values) -> Values:
         """A draw gathered from the shards, stored as the method stores its own."""
@@ -249,6 +255,10 @@ class PosteriorOptimizer(ResumableOptimizer):
         """Each tensor's gradient norm, and the factor by which to shorten the step."""
         norms = gradient_norms(batch, self._steps + 1, fused=self._fused)
         norm = math.hypot(*norms)
+        pairs = zip(batch, norms, strict=True)
+        if own := math.hypot(*(one for work, one in pairs if work.slot.name.startswith(MODEL))):
+            # A geometric mean, which soon forgets the large gradients of the start.
+            self._recent_norm = (self._recent_norm or own) ** 0.95 * own**0.05
         if self._method != "map":
             self._outside_clipping.watch(batch, norm)
         return (
@@ -296,12 +306,14 @@ class PosteriorOptimizer(ResumableOptimizer):
             "steps": self._steps,
             "screened": self._screened,
             "clipped": self._clipped,
+            "recent_norm": self._recent_norm,
             "num_data": self._num_data,
         }
 
     def _load_own_state(self, own: dict[str, Any]) -> None:
         self._key, self._steps, self._num_data = own["key"], own["steps"], own["num_data"]
         self._screened, self._clipped = own["screened"], own["clipped"]
+        self._recent_norm = own.get("recent_norm", 0.0)
 
 
 def fresh_seed() -> int:

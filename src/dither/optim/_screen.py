@@ -95,9 +95,11 @@ class OutsideClipping:
     def __init__(self) -> None:
         self._norm, self._repeats = 0.0, 0
         self._sums: list[float] = []
+        self.steps = 0  # that were clipped, once the clipping had been spotted
 
     def watch(self, batch: Sequence[Work], norm: float) -> None:
         if self._repeats >= _SAME_NORM_STEPS:
+            self.steps += math.isclose(norm, self._norm, rel_tol=1e-5)
             return
         if math.isclose(norm, self._norm, rel_tol=1e-5):
             self._repeats += self._looks_clipped(batch, norm)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dither.kernels import _plain
@@ -47,13 +48,14 @@ class Trace:
         return step % self.stride == 0
 
     def record(self, batch: Sequence[Work], num_data: float, origin: str = "") -> None:
-        """Notes w, less the state's tensor named `origin`, and ∂U/∂w = N·u."""
-        positions, forces = [], []
+        """Notes w, less the state's tensor named `origin`, ∂U/∂w = N·u, and the prior's part in that."""
+        positions, forces, pulls = [], [], []
         sampled = some_of_each(
             [(work.weights, work.gradient, work.slot.state.get(origin), *work.prior[4:]) for work in batch]
         )
         for work, (weights, gradient, start, *tables) in zip(batch, sampled, strict=True):
             force = _plain.pull(type(work.prior)(*work.prior[:4], *tables), weights)
+            pulls.append(force)
             positions.append(weights if start is None else weights - start)
             forces.append(force if gradient is None else force.add(gradient, alpha=num_data))
         sizes = {work.slot.label: len(force) for work, force in zip(batch, forces, strict=True)}
@@ -62,7 +64,7 @@ class Trace:
         if len(self._records) >= _MOST_RECORDS:
             self._records, self.stride = self._records[::2], 2 * self.stride
         if sizes:
-            self._records.append(torch.cat([*positions, *forces]).reshape(2, -1))
+            self._records.append(torch.cat([*positions, *forces, *pulls]).reshape(3, -1))
 
     def temperatures(self) -> dict[str, dict[str, float]]:
         """Each tensor's configurational temperature, with its standard error."""
@@ -70,7 +72,8 @@ class Trace:
             name: _with_error(
                 "configurational", ((positions - positions.mean(0)) * (forces - forces.mean(0))).mean(1)
             )
-            for name, positions, forces in self._columns(0)
+            | _of_prior(positions, pulls)
+            for name, positions, forces, pulls in self._columns(0)
         }
 
     def stationarity(self) -> dict[str, dict[str, float]]:
@@ -79,15 +82,19 @@ class Trace:
         "balance" is 1 once σ has settled. "pull" is the squared distance of μ from its optimum, in σ.
         """
         found = {}
-        for name, offsets, forces in self._columns(len(self._records) // 2):
+        for name, offsets, forces, of_prior in self._columns(len(self._records) // 2):
             pulls = forces * offsets.square().mean(0).sqrt()
             # Products of different records, so that the gradient's noise drops out.
             pull = (pulls * (pulls.sum(0) - pulls) / (len(pulls) - 1)).mean(1)
             noise = float(pulls.var(0).mean()) / len(pulls)
-            found[name] = _with_error("balance", (offsets * forces).mean(1)) | {
-                "pull": float(pull.mean()),
-                "pull_error": 1.5 * noise,
-            }
+            found[name] = (
+                _with_error("balance", (offsets * forces).mean(1))
+                | {
+                    "pull": float(pull.mean()),
+                    "pull_error": 1.5 * noise,
+                }
+                | _of_prior(offsets, of_prior)
+            )
         return found
 
     def state(self) -> dict[str, Any]:
@@ -96,13 +103,23 @@ class Trace:
 
     def load(self, state: dict[str, Any]) -> None:
         self.stride, self._sizes = state["stride"], dict(state["sizes"])
-        self._records = [] if state["records"] is None else list(state["records"].cpu().clone())
+        records = [] if state["records"] is None else state["records"].cpu()
+        # Where a state lacks the prior's row, that is unknown.
+        self._records = [F.pad(one, (0, 0, 0, 3 - len(one)), value=math.nan).clone() for one in records]
 
-    def _columns(self, first: int) -> list[tuple[str, Tensor, Tensor]]:
+    def _columns(self, first: int) -> list[tuple[str, Tensor, Tensor, Tensor]]:
         if len(self._records) - first < _FEWEST_RECORDS:
             return []
         parts = torch.stack(self._records[first:]).double().split(list(self._sizes.values()), dim=2)
-        return [(name, part[:, 0], part[:, 1]) for name, part in zip(self._sizes, parts, strict=True)]
+        return [
+            (name, part[:, 0], part[:, 1], part[:, 2]) for name, part in zip(self._sizes, parts, strict=True)
+        ]
+
+
+def _of_prior(positions: Tensor, pulls: Tensor) -> dict[str, float]:
+    """The prior's share of Cov(w, ∂U/∂w)."""
+    share = float(((positions - positions.mean(0)) * pulls).mean())
+    return {} if math.isnan(share) else {"prior_share": share}
 
 
 def _with_error(name: str, series: Tensor) -> dict[str, float]:
