@@ -76,12 +76,13 @@ def tensor(name: str, value: Any) -> Tensor:
 
 def finite(name: str, values: Tensor) -> Tensor:
     # The sum is a cheap first look that needs no mask the size of the data.
-    if not values.is_floating_point() or math.isfinite(values.detach().sum()):
+    whole = torch.func.debug_unwrap(values)  # under vmap, `values` has no one sum
+    if not values.is_floating_point() or math.isfinite(whole.detach().sum()):
         return values
-    bad = torch.atleast_1d(~values.isfinite())
+    bad = torch.atleast_1d(~whole.isfinite())
     if bad.any():
         where = tuple(bad.nonzero()[0].tolist())
-        kind = "NaN" if torch.atleast_1d(values)[where].isnan() else "an infinite value"
+        kind = "NaN" if torch.atleast_1d(whole)[where].isnan() else "an infinite value"
         raise InputError(
             f"{name} has {kind} in row {where[0]} ({int(bad.sum())} of {bad.numel()} values are not "
             "finite). Drop or fill those rows."

@@ -79,7 +79,7 @@ def _scores(name: str, values: Any) -> Tensor:
 def _mean(values: Tensor) -> float:
     if not values.numel():
         raise InputError("There are no rows to score.")
-    return values.cpu().double().mean().item()
+    return values.detach().cpu().double().mean().item()
 
 
 def _regression(prediction: Any, score: str) -> Any:

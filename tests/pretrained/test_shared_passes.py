@@ -150,7 +150,7 @@ def test_each_batch_runs_once_and_is_gone_before_the_next():
     model.resnet.pooler.register_forward_hook(watch)
     posterior = mean_field(model, "classifier")
     found = posterior.outputs(x, DRAWS, batch_size=4)
-    assert (rows, alive) == ([4, 4, 2], [0] * 6)
+    assert (rows, alive) == ([4, 4, 2, 4], [0] * 8)  # the last is the trial of the split
     assert torch.equal(found, torch.cat([pass_by_pass(posterior, model, part) for part in x.split(4)], 1))
 
 

@@ -1,9 +1,10 @@
 """The predictive distribution of a real-valued target: a weighted mixture over the draws."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, distributions
 from dither.errors import InputError
 from dither.posterior._bells import Bell, Curves, NormalBell, StudentBell
 from dither.posterior._roots import continuous_quantile, count_quantile
+from dither.posterior._tracking import is_mapped, is_tracked, outside_transforms, plain
 
 _BISECTIONS = 48
 _QUADRATURE_NODES = 24
@@ -20,6 +22,7 @@ _MOST_COUNTS = 2048
 _BLOCK_VALUES = 2**16
 # A scale that has underflowed to 0 still needs a finite inverse.
 _NARROWEST = 1e-100
+_DF_STEP = 1e-5  # relative, for a central difference
 
 
 class Mixture:
@@ -41,12 +44,42 @@ class Mixture:
         """The mean, the mean of the parts' variances, and the variance of their means."""
         means, variances = _means_and_variances(self.parts)
         mean = self.average(means)
-        return mean, self.average(variances), self.average((means - mean).square_())
+        return mean, self.average(variances), self.average((means - mean).square())
 
     def cdf(self, y: Tensor) -> Tensor:
         return self.average(part_cdfs(self.parts, y))
 
     def quantile(self, q: float | Tensor) -> Tensor:
+        if self._plain is None:
+            return self._search(q)
+        with outside_transforms():
+            found = self._plain._search(q)
+            density = self._plain.average(self._plain.parts.log_prob(found).exp())
+        if self._discrete:  # a step function of the parameters
+            return found
+        # F(y, θ) stays at the level, so dy = -dF / density.
+        rise = self.average(_differentiable_cdfs(self.parts, found))
+        return found - (rise - rise.detach()) / density.clamp(min=_NARROWEST)
+
+    @functools.cached_property
+    def _plain(self) -> "Mixture | None":
+        """A twin for the searches, which autograd cannot follow. None if it is not following this one."""
+        arguments = {name: getattr(self.parts, name) for name in self._names}
+        if not any(
+            value.requires_grad or is_tracked(value) for value in [self._weights, *arguments.values()]
+        ):
+            return None
+        if any(map(is_mapped, arguments.values())):
+            raise InputError("Quantiles are found by a search, which vmap cannot map. Pass all rows at once.")
+        twin = copy.copy(self)
+        vars(twin).pop("moments", None)
+        with outside_transforms():
+            values: dict[str, Any] = {name: plain(value) for name, value in arguments.items()}
+            twin.parts = type(self.parts)(**values, validate_args=False)
+        twin._weights, twin._plain = plain(self._weights), None
+        return twin
+
+    def _search(self, q: float | Tensor) -> Tensor:
         mean, within, between = self.moments
         std, level = (within + between).sqrt(), torch.as_tensor(q, dtype=torch.float64)
         if not mean.numel():
@@ -130,6 +163,9 @@ class Mixture:
     def crps(self, y: Tensor) -> Tensor:
         if not y.numel():
             return y
+        if self._plain is not None:
+            with outside_transforms():
+                return self._plain.crps(plain(y))
         if isinstance(self.parts, distributions.Normal):
             return self._normal_crps(self.parts.loc, self.parts.scale, y)
         if self._discrete and (last := int(max(self.quantile(1 - 1e-6).max(), y.max()))) < _MOST_COUNTS:
@@ -194,6 +230,21 @@ def _stack(per_draw: Sequence[distributions.Distribution]) -> distributions.Dist
             f"Predictions cannot mix draws of a {type(first).__name__}. Have distribution() return a basic "
             "one from torch.distributions, such as Normal, Laplace, Gamma or Poisson."
         ) from error
+
+
+def _differentiable_cdfs(parts: distributions.Distribution, y: Tensor) -> Tensor:
+    """Only their gradients are those of the cdfs: torch has no cdf of Student's t."""
+    if not isinstance(parts, distributions.StudentT):
+        return parts.cdf(y)
+    from scipy import special
+
+    z = (y - parts.loc) / parts.scale
+    with outside_transforms():
+        df, at = plain(parts.df), plain(z)
+        above, below = (special.stdtr(df.numpy() * (1 + step), at.numpy()) for step in (_DF_STEP, -_DF_STEP))
+        by_df = torch.as_tensor(above - below) / (2 * _DF_STEP * df)
+        by_z = distributions.StudentT(df, validate_args=False).log_prob(at).exp()
+    return by_z * z + by_df * parts.df
 
 
 def part_cdfs(parts: distributions.Distribution, y: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import functools
 import hashlib
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from dither.posterior._arguments import Arguments
 from dither.posterior._batches import without_targets
 from dither.posterior._components import Values
 from dither.posterior._sharing import SharedPasses, varying_names
+from dither.posterior._splitting import Model, in_batches, joined, split, with_row_axis
 
 MODEL, LIKELIHOOD = "model.", "likelihood."
 
@@ -27,6 +28,13 @@ class Network:
         self.module = copy_sharing_parameters(model).eval().requires_grad_(False)
         parameters = prefixed(MODEL, self.module.named_parameters())
         self.trained = [name for name in parameters if name in trained]
+        for name, part in self.module.named_modules(prefix=MODEL[:-1]):
+            # In eval mode it would zero the padded positions, which training with gradients never did.
+            first_layer = f"{name}.layers.0."
+            if isinstance(part, nn.TransformerEncoder) and any(
+                n.startswith(first_layer) for n in self.trained
+            ):
+                part.use_nested_tensor = False
         self.frozen = {name: value for name, value in parameters.items() if name not in trained}
         self.fingerprint = fingerprint(self.frozen)
         self._versions = self._frozen_versions()
@@ -45,41 +53,52 @@ class Network:
             inputs = without_targets(inputs, self.module)
         with self._lock, torch.no_grad():
             tensors = prefixed(MODEL, [*self.module.named_parameters(), *self.module.named_buffers()])
-            like = tensors[self.trained[0]] if self.trained else next(iter(tensors.values()))
-            load = functools.partial(load_draw, tensors)
+            like, load = self.like, functools.partial(load_draw, tensors)
             varying = varying_names(tensors, draws)
-            batches: Iterator[Arguments]
-            if not isinstance(inputs, Arguments):
-                batches = (batch for whole in inputs for batch in _split(whole, batch_size))
-            elif varying:
-                batches = _split(inputs, batch_size)
-            else:
-                return self._draw_by_draw(draws, list(_split(inputs, batch_size)), load, like, batch_size)
-            passes, parts, rows = SharedPasses(self.module, tensors, varying, load), [], []
-            for batch in batches:
-                outputs = list(passes.outputs(draws, batch.to(like)))
-                parts.append(torch.stack([_with_row_axis(one, batch.rows, batch_size) for one in outputs]))
-                rows.append(batch.rows)
-            return _joined(parts, rows, axis=1)
+            passes = SharedPasses(self.module, tensors, varying, load)
 
-    def _draw_by_draw(
-        self,
-        draws: Iterable[Values],
-        batches: list[Arguments],
-        load: Callable[[Values], None],
-        like: Tensor,
-        batch_size: int | None,
-    ) -> Tensor:
-        """Makes and loads each draw only once."""
-        outputs, rows = [], [batch.rows for batch in batches]
-        for values in draws:
-            load(values)
-            parts = [
-                _with_row_axis(batch.to(like).copy().call(self.module), count, batch_size).clone()
-                for batch, count in zip(batches, rows, strict=True)
-            ]
-            outputs.append(_joined(parts, rows, axis=0))
-        return torch.stack(outputs)
+            def loaded_draw(batch: Arguments) -> Tensor:
+                return with_row_axis(batch.to(like).copy().call(self.module), batch.rows, batch_size).clone()
+
+            def first_draw(batch: Arguments) -> Tensor:
+                load(next(iter(draws)))
+                return loaded_draw(batch)
+
+            def each_draw(batch: Arguments) -> Tensor:
+                outputs = passes.outputs(draws, batch.to(like))
+                return torch.stack([with_row_axis(one, batch.rows, batch_size) for one in outputs])
+
+            if isinstance(inputs, Arguments) and not varying:
+                return _draw_by_draw(draws, load, loaded_draw, inputs, batch_size)
+            parts, rows = [], []
+            for whole in [inputs] if isinstance(inputs, Arguments) else inputs:
+                found = in_batches(each_draw, first_draw, whole, batch_size)
+                parts.append(each_draw(whole) if found is None else found)
+                rows.append(whole.rows)
+            return joined(parts, rows)
+
+    def holding(self, values: Values, lasting: Values) -> nn.Module:
+        """A module of its own for one draw, which a backward pass will find as the forward pass left it.
+
+        It copies the values, which the next draw may overwrite, except for those that are in `lasting`.
+        """
+        self._check_frozen()
+        own = {name: v for name, v in values.items() if v is not lasting.get(name) or v.is_inference()}
+        with self._lock:
+            module = copy_sharing_parameters(self.module, unprefixed(MODEL, own))
+        shared = [pair for pair in module.named_parameters() if MODEL + pair[0] not in own]
+        load_draw(prefixed(MODEL, [*shared, *module.named_buffers()]), values)
+        for part in module.modules():
+            if isinstance(part, nn.RNNBase):  # cuDNN has no backward pass for one in eval mode
+                part.train().dropout = 0.0
+        return module
+
+    @property
+    def like(self) -> Tensor:
+        """A tensor with the dtype and device that inputs should have."""
+        if self.trained:
+            return self.module.get_parameter(self.trained[0].removeprefix(MODEL))
+        return next(iter([*self.module.parameters(), *self.module.buffers()]))
 
     def _frozen_versions(self) -> list[int]:
         return [value._version for value in self.frozen.values()]
@@ -110,34 +129,23 @@ def load_draw(tensors: Values, values: Values) -> None:
     torch.clear_autocast_cache()
 
 
-def _split(arguments: Arguments, batch_size: int | None) -> Iterator[Arguments]:
-    rows = arguments.rows
-    if not batch_size or rows <= batch_size:
-        return iter([arguments])
-    return (arguments.take(slice(at, at + batch_size)) for at in range(0, rows, batch_size))
-
-
-def _with_row_axis(outputs: Tensor, rows: int, batch_size: int | None) -> Tensor:
-    """A model that ends in squeeze() drops the axis when a batch has one row."""
-    return outputs[None] if batch_size and rows == 1 and outputs.shape[:1] != (1,) else outputs
-
-
-def _joined(parts: list[Tensor], rows: list[int], axis: int) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    if not parts:
-        raise InputError("x has no rows.")
-    if any(part.shape[axis : axis + 1] != (count,) for part, count in zip(parts, rows, strict=True)):
-        raise InputError(
-            "The model's outputs do not have one row for each input row, so the inputs cannot "
-            "be split into batches. Pass batch_size=None."
-        )
-    if len(shapes := dict.fromkeys(tuple(part.shape[axis + 1 :]) for part in parts)) > 1:
-        raise InputError(
-            "A row's outputs have shape {} in one batch and {} in another. Pad all batches to one length, "
-            "or predict each on its own.".format(*shapes)
-        )
-    return torch.cat(parts, axis)
+def _draw_by_draw(
+    draws: Iterable[Values],
+    load: Callable[[Values], None],
+    model: Model,
+    x: Arguments,
+    batch_size: int | None,
+) -> Tensor:
+    """Makes and loads each draw only once. The first one shows whether `x` may be split."""
+    draws = iter(draws)
+    load(next(draws))
+    first = in_batches(lambda batch: model(batch)[None], model, x, batch_size)
+    batches = split(x, batch_size) if batch_size and first is not None else [x]
+    outputs, rows = [model(x)[None] if first is None else first], [batch.rows for batch in batches]
+    for values in draws:
+        load(values)
+        outputs.append(joined([model(batch)[None] for batch in batches], rows))
+    return torch.cat(outputs)
 
 
 def copy_sharing_parameters(module: nn.Module, own: Mapping[str, Tensor] | None = None) -> nn.Module:

@@ -18,6 +18,8 @@ from dither.posterior._batches import Batches, without_targets
 from dither.posterior._compaction import Compact, compact
 from dither.posterior._components import Component, Values, unwrapped
 from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
+from dither.posterior._splitting import joined, with_row_axis
+from dither.posterior._tracking import is_tracked, outside_transforms, plain
 
 DEFAULT_DRAWS = 32
 _PREDICTION_STREAM = 1
@@ -59,6 +61,7 @@ class Pool:
             source = unwrapped(component)[0] if kept_only else component
             yield from source.sample(count, derive_key(int(seed), chain, _PREDICTION_STREAM))
 
+    @outside_transforms()
     def _likelihoods(self, component: Component, count: int) -> list[Any]:
         """The likelihood that goes with each draw."""
         if component.size is None or not unprefixed(LIKELIHOOD, next(component.sample(1, 0))):
@@ -67,6 +70,7 @@ class Pool:
             self._likelihood_with(unprefixed(LIKELIHOOD, values)) for values in component.sample(count, 0)
         ]
 
+    @outside_transforms()
     def _likelihood_with(self, values: Values) -> Any:
         likelihood = copy.deepcopy(self._likelihood)
         if isinstance(likelihood, nn.Module):
@@ -84,6 +88,7 @@ class Pool:
         return mean, (variances + (means - mean) ** 2).mean(0)
 
     @functools.cached_property
+    @outside_transforms()
     def _summary(self) -> tuple[Values, Values]:
         mean, std = {}, {}
         for name, like in self._network.module.named_parameters():
@@ -104,10 +109,10 @@ class Pool:
         """After an ordinary loop, the first prediction is where the likelihood first meets the model."""
         likelihood, network = self._likelihood, self._network
         checks_logits = _settling.takes_logits(likelihood) and not self._gives_logits and outputs.numel()
-        x = without_targets(x, network.module)
-        with network._lock:
+        x = without_targets(x, network.module)._map(plain, lambda value: isinstance(value, Tensor))
+        with network._lock, outside_transforms():
             if checks_logits:
-                if _settling.within_unit_range(outputs[0]):
+                if _settling.within_unit_range(plain(outputs)[0]):
                     _settling.check_logits(likelihood, network.module, x)
                 self._gives_logits = True
             if _settling.needs_axis(likelihood, outputs.ndim - 1) and likelihood._found_dim is None:
@@ -118,18 +123,37 @@ class Pool:
         self, x: Arguments | Batches, draws: int | None, seed: int, batch_size: int | None
     ) -> tuple[Tensor, Arguments]:
         """The outputs, and some of the inputs."""
-        if not isinstance(x, Arguments):
-            batches = iter(x)
-            if (first := next(batches, None)) is None:
-                raise InputError("x has no rows.")
+        batches = iter([x] if isinstance(x, Arguments) else x)
+        if (first := next(batches, None)) is None:
+            raise InputError("x has no rows.")
+        batches = itertools.chain([first], batches)
+        if any(map(is_tracked, first.tensors().values())):
+            return self._run_tracked(list(batches), draws, seed, batch_size), first
+        with outside_transforms():
             network, drawn = self._runnable(first, draws, seed)
-            return network.run(drawn, itertools.chain([first], batches), batch_size), first
-        network, drawn = self._runnable(x, draws, seed)
-        if not (network is self._network or _pruning.has_steady_matrix(self._components[0], self._network)):
-            drawn = iter(drawn)  # or the stack's indices would pass for a frozen part, and worth sharing
-        if self._is_all_random:
-            drawn = iter(drawn)  # spares the network a look at the draws for something to share
-        return network.run(drawn, x, batch_size), x
+            if not isinstance(x, Arguments):
+                return network.run(drawn, batches, batch_size), first
+            if not (
+                network is self._network or _pruning.has_steady_matrix(self._components[0], self._network)
+            ):
+                drawn = iter(drawn)  # or the stack's indices would pass for a frozen part, and worth sharing
+            if self._is_all_random:
+                drawn = iter(drawn)  # spares the network a look at the draws for something to share
+            return network.run(drawn, x, batch_size), x
+
+    def _run_tracked(
+        self, batches: list[Arguments], draws: int | None, seed: int, batch_size: int | None
+    ) -> Tensor:
+        """Plain passes, for autograd to follow. It keeps every row's activations, so nothing is split."""
+        network, drawn, outputs = self._network, self._draws(draws, seed), []
+        lasting = unwrapped(self._components[0])[0].fixed
+        batches = [without_targets(batch, network.module).to(network.like) for batch in batches]
+        for _ in range(sum(count for _, count in self._allot(draws))):
+            with outside_transforms():
+                module = network.holding(next(drawn), lasting)
+            parts = [with_row_axis(one.copy().call(module), one.rows, batch_size)[None] for one in batches]
+            outputs.append(joined(parts, [batch.rows for batch in batches]))
+        return torch.cat(outputs)
 
     @functools.cached_property
     def _is_all_random(self) -> bool:

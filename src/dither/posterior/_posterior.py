@@ -99,7 +99,8 @@ class Posterior(Pool):
         """The model's raw outputs, with the draws on a leading axis.
 
         `x` is a tensor, a tuple or dict of forward arguments, a Dataset or a DataLoader. The model runs in
-        eval mode on `batch_size` rows at a time, or with None on `x` as it is.
+        eval mode on `batch_size` rows at a time, unless that would change the outputs, or with None on `x` as
+        it is. They are differentiable with respect to inputs that require grad.
         """
         inputs, batch_size = self._inputs(x, batch_size)
         return self._run(inputs, draws, seed, batch_size)[0]

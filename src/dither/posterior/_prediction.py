@@ -23,7 +23,6 @@ class Prediction:
         self.draw_weights = draw_weights.to(outputs)
         self._likelihoods = likelihoods
 
-    @torch.no_grad()
     def log_prob(self, y: Any) -> Tensor:
         """The log-density of each row's targets under the mixture."""
         terms = self._log_probs(_checks.tensor("y", y))
@@ -103,7 +102,7 @@ def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: i
 
     # The mean KL divergence from the mixture, as a sum of terms that are never negative. The difference of
     # two entropies would be mostly rounding when the draws nearly agree.
-    ratio = floored.div_(classes.clamp(min=_LEAST_PROBABILITY))
+    ratio = floored / classes.clamp(min=_LEAST_PROBABILITY)
     divergences = ratio.log().mul_(ratio).sub_(ratio - 1)
     epistemic = (torch.tensordot(weights, divergences, dims=1) * classes).sum(-1).clamp(min=0)
 
@@ -113,7 +112,10 @@ def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: i
 
 def _each_class(logits: Tensor, binary: bool) -> Tensor:
     """Logits with the classes on a last axis. An infinite yes-or-no logit stays usable."""
-    return torch.stack([(-logits).clamp(max=0), logits.clamp(max=0)], -1) if binary else logits
+    if not binary:
+        return logits
+    # Not clamp(), which at exactly 0 would pass the gradient on to both.
+    return torch.stack([torch.where(logits > 0, -logits, 0), torch.where(logits > 0, 0, logits)], -1)
 
 
 class Regression(Prediction):
@@ -132,9 +134,9 @@ class Regression(Prediction):
         self._shape = _as_trained(self._mixture.shape, target_shape)
         mean, noise, ignorance = self._mixture.moments
         self.mean = self._field(mean)
-        self.std = self._field((noise + ignorance).sqrt())
-        self.aleatoric_std = self._field(noise.sqrt())
-        self.epistemic_std = self._field(ignorance.sqrt())
+        self.std = self._field(_root(noise + ignorance))
+        self.aleatoric_std = self._field(_root(noise))
+        self.epistemic_std = self._field(_root(ignorance))
 
     def quantile(self, q: float | Sequence[float] | Tensor) -> Tensor:
         """The mixture's quantile for each target. Several levels stack on a leading axis."""
@@ -165,7 +167,6 @@ class Regression(Prediction):
         return self._field(self._mixture.crps(self._targets(y)))
 
 
-@torch.no_grad()
 def predict(
     outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any], target_shape: Sequence[int] | None
 ) -> Any:
@@ -191,6 +192,11 @@ def predict(
         logits = torch.stack([part.logits for part in parts])
         return classify(logits, binary=isinstance(parts[0], distributions.Bernoulli))
     return Regression(*common, parts, target_shape)
+
+
+def _root(variance: Tensor) -> Tensor:
+    """Its gradient is 0 and not NaN where the draws agree, as those of a point estimate do."""
+    return torch.where(variance == 0, 0, torch.where(variance == 0, 1, variance).sqrt())
 
 
 def widened(outputs: Tensor) -> Tensor:

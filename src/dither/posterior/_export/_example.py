@@ -12,7 +12,7 @@ from dither import _checks
 from dither.errors import InputError
 from dither.posterior._arguments import Arguments
 from dither.posterior._batches import without_targets
-from dither.posterior._network import MODEL, Network
+from dither.posterior._network import Network
 
 VariableAxes = Sequence[int] | Mapping[str, Sequence[int]]
 
@@ -35,7 +35,7 @@ class Example:
         self.has_rows = [value.shape[:1] == (rows,) for value in arguments.tensors().values()]
         if rows == 1:  # torch would take a length of 1 for a constant
             arguments = arguments.take(torch.zeros(2, dtype=torch.int64))
-        self.arguments = arguments.to(_first_weight(network).new_empty(0, device="cpu"))
+        self.arguments = arguments.to(network.like.new_empty(0, device="cpu"))
         # One tensor given twice would be traced as one input, so each gets an identity of its own.
         self.tensors = [value.contiguous().detach() for value in self.arguments.tensors().values()]
         chosen = self._chosen(variable_axes)
@@ -71,13 +71,6 @@ class Example:
                         f"example, where {name} has shape {shapes[name]}."
                     )
         return chosen
-
-
-def _first_weight(network: Network) -> Tensor:
-    """`predict` gives floating-point inputs its dtype."""
-    if network.trained:
-        return network.module.get_parameter(network.trained[0].removeprefix(MODEL))
-    return next(iter([*network.module.parameters(), *network.module.buffers()]))
 
 
 def _axes(axes: Any) -> list[int]:

@@ -20,7 +20,7 @@ def difference(traced: ExportedProgram, one_draw: nn.Module, example: Example) -
             return (
                 "on the example. The model may draw random numbers in eval mode, as F.dropout does unless "
                 "given training=self.training, or take another path when it is traced, as a "
-                "TransformerEncoder does on padding unless built with enable_nested_tensor=False"
+                "frozen TransformerEncoder does on padding unless built with enable_nested_tensor=False"
             )
         for words, tensors in _other_lengths(traced, example):
             if not _agree(traced, one_draw, tensors):
