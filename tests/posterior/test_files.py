@@ -230,8 +230,8 @@ def test_a_flipped_bit_is_refused_wherever_it_is(saved, path):
 
 
 def test_a_newer_file_asks_for_an_upgrade(saved, path):
-    rewrite(path, format_version="2")
-    with pytest.raises(FileError, match=r"format version 2.*Upgrade"):
+    rewrite(path, format_version="3")
+    with pytest.raises(FileError, match=r"format version 3.*Upgrade"):
         dither.load(path, network())
 
 

@@ -1,43 +1,64 @@
-"""The container of every file that dither writes: safetensors, with a JSON tree in its metadata.
+"""The container of every file that dither writes: safetensors, with a JSON tree in its metadata."""
 
-A tensor in the tree is replaced by {"$tensor": key}. Reading builds only dicts, lists, numbers, strings
-and tensors, so it never runs code.
-"""
-
+import functools
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from dither._replacing import PathLike, replacing
 from dither.errors import FileError
+from dither.posterior._bytes import Stacked, pieces
 from dither.posterior._network import fingerprint
+from dither.posterior._tree import Encoded, decode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LARGEST_HEADER = 100_000_000
 
 
 def write(path: PathLike, kind: str, tree: Any) -> None:
     """Replaces the file in one step, so that a crash leaves the old one or the new one."""
-    tensors: dict[str, Tensor] = {}
-    content = json.dumps(_encode(tree, "", tensors, {}))
+    encoded = Encoded(tree)
     metadata = {
         "format": "dither",
-        "format_version": str(FORMAT_VERSION),
+        "format_version": str(encoded.version),
         "kind": kind,
-        "content": content,
-        "checksum": _checksum(content, tensors),
+        "content": encoded.content,
+        "checksum": _checksum(encoded.content, encoded.tensors),
     }
-    try:
-        with replacing(path) as partial:
-            save_file(tensors, partial, metadata)
-    except SafetensorError as error:
-        raise OSError(f"Could not write {path}: {error}") from error
+    # The widest first, which leaves each one aligned.
+    tensors = dict(sorted(encoded.tensors.items(), key=lambda entry: -entry[1].dtype.itemsize))
+    # safetensors' own writer would need each stack whole in memory.
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(_header(tensors, metadata))
+        for value in tensors.values():
+            file.writelines(pieces(value))
+
+
+def _header(tensors: Mapping[str, Tensor | Stacked], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for key, value in tensors.items():
+        start, end = end, end + math.prod(value.shape) * value.dtype.itemsize
+        entries[key] = {"dtype": _name(value.dtype), "shape": list(value.shape), "data_offsets": [start, end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LARGEST_HEADER:
+        raise OSError(f"The file's header would take {len(text):,} bytes, more than safetensors can read.")
+    return len(text).to_bytes(8, "little") + text
+
+
+@functools.cache
+def _name(dtype: torch.dtype) -> str:
+    """As safetensors writes it. Its table of names is private."""
+    return json.loads(save({"": torch.empty(0, dtype=dtype, device="cpu")})[8:])[""]["dtype"]
 
 
 def read(path: PathLike, kind: str, *, mapped: bool = False) -> Any:
@@ -60,9 +81,10 @@ def read_any(path: PathLike, kinds: Sequence[str], *, mapped: bool = False) -> t
     content = metadata.get("content", "")
     if _checksum(content, tensors) != metadata.get("checksum"):
         raise FileError(f"{path} is damaged: its contents do not match their checksum.")
-    if not mapped:
-        tensors = {key: value.clone() for key, value in tensors.items()}
-    return metadata["kind"], json.loads(content, object_hook=_decoder(tensors))
+    try:
+        return metadata["kind"], decode(content, tensors, mapped=mapped)
+    except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise FileError(f"{path} is inconsistent: its tree does not fit its tensors ({error!r}).") from error
 
 
 def _check_header(path: PathLike, metadata: dict[str, str], kinds: Sequence[str]) -> None:
@@ -81,42 +103,5 @@ def _check_header(path: PathLike, metadata: dict[str, str], kinds: Sequence[str]
         raise FileError(f"{path} holds a {metadata.get('kind')}, not a {' or a '.join(kinds)}.{hint}")
 
 
-def _checksum(content: str, tensors: dict[str, Tensor]) -> str:
+def _checksum(content: str, tensors: Mapping[str, Tensor | Stacked]) -> str:
     return hashlib.sha256((content + fingerprint(tensors)).encode()).hexdigest()
-
-
-def _encode(value: Any, key: str, tensors: dict[str, Tensor], stored: dict[Any, tuple[Any, str]]) -> Any:
-    """`stored` maps memory to the view of it that is in `tensors`, so that shared values go in once."""
-    if isinstance(value, Tensor):
-        memory = value.device, value.untyped_storage().data_ptr()
-        view = value.storage_offset(), value.shape, value.stride(), value.dtype
-        # Noise follows the order in memory, so a channels_last tensor must come back as one.
-        layout = {} if value.is_contiguous() else {"order": list(value.dim_order())}
-        if memory in stored and stored[memory][0] == view:
-            return {"$tensor": stored[memory][1], **layout}
-        tensors[key] = value.detach().to("cpu", copy=memory in stored).contiguous()
-        stored.setdefault(memory, (view, key))
-        return {"$tensor": key, **layout}
-
-    def child(name: Any, item: Any) -> Any:
-        return _encode(item, f"{key}/{name}" if key else str(name), tensors, stored)
-
-    if isinstance(value, Mapping):
-        if all(isinstance(name, str) for name in value):
-            return {name: child(name, item) for name, item in value.items()}
-        return {"$items": [[name, child(name, item)] for name, item in value.items()]}
-    if isinstance(value, list | tuple):
-        return [child(index, item) for index, item in enumerate(value)]
-    return str(value) if isinstance(value, torch.dtype) else value
-
-
-def _decoder(tensors: dict[str, Tensor]) -> Callable[[dict[str, Any]], Any]:
-    def decode(node: dict[str, Any]) -> Any:
-        if "$tensor" in node:
-            value = tensors[node["$tensor"]]
-            if "order" in node:
-                return torch.empty_permuted(value.shape, node["order"], dtype=value.dtype).copy_(value)
-            return value
-        return dict(node["$items"]) if "$items" in node else node
-
-    return decode

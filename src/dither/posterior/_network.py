@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dither.errors import InputError, StateError
 from dither.posterior._arguments import Arguments
 from dither.posterior._batches import without_targets
+from dither.posterior._bytes import Stacked, pieces
 from dither.posterior._components import Values
 from dither.posterior._sharing import SharedPasses, varying_names
 from dither.posterior._splitting import Model, in_batches, joined, split, with_row_axis
@@ -122,11 +123,17 @@ class Network:
 
 def load_draw(tensors: Values, values: Values) -> None:
     for name, value in values.items():
-        if name in tensors:
+        if name in tensors and _is_compressed(value):  # setting its data would do nothing
+            tensors[name].resize_as_sparse_(value).copy_(value)
+        elif name in tensors:
             # A copy of each buffer, since some modules write to theirs even in eval mode.
             is_buffer = not isinstance(tensors[name], nn.Parameter)
             tensors[name].data = value.to(tensors[name], copy=is_buffer)
     torch.clear_autocast_cache()
+
+
+def _is_compressed(value: Tensor) -> bool:
+    return value.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 def _draw_by_draw(
@@ -164,9 +171,9 @@ def copy_sharing_parameters(module: nn.Module, own: Mapping[str, Tensor] | None 
             value = torch.empty_like(value).copy_(own[name].detach())
         memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
     for part in module.modules():
-        # Activations that a module keeps from its last forward pass cannot be copied with their graph.
+        # deepcopy fails on activations that are kept with their graph, and on compressed sparse tensors.
         for value in (*vars(part).values(), *part.buffers(recurse=False)):
-            if isinstance(value, Tensor) and not value.is_leaf:
+            if isinstance(value, Tensor) and (not value.is_leaf or _is_compressed(value)):
                 memo[id(value)] = value.detach().clone()
     try:
         copied = copy.deepcopy(module, memo)
@@ -197,13 +204,10 @@ def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, buffer) for name, buffer in module.named_buffers() if id(buffer) not in transient]
 
 
-def fingerprint(values: Mapping[str, Tensor]) -> str:
+def fingerprint(values: Mapping[str, Tensor | Stacked]) -> str:
     digest = hashlib.sha256()
     for name, value in sorted(values.items()):
         digest.update(f"{name} {value.dtype} {tuple(value.shape)}".encode())
-        if value.numel():
-            flat = value.detach().cpu().to_dense().flatten()
-            if flat.stride(0) != 1:
-                flat = flat.clone(memory_format=torch.contiguous_format)
-            digest.update(flat.view(torch.uint8).numpy().data)
+        for piece in pieces(value):
+            digest.update(piece)
     return digest.hexdigest()
