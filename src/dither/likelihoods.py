@@ -88,6 +88,12 @@ class _OverAxis(Likelihood):
         found = self._found_dim if len(shape) > 2 else None
         return _axis_in(shape, self.dim or found or -1)
 
+    def _axis_of(self, outputs: Tensor) -> int:
+        """`distribution` may come before any target or prediction. Then only the last layer can tell."""
+        if outputs.ndim > 2 and not (self.dim or self._found_dim) and units_of(outputs).axis == 1:
+            return 1
+        return self._axis(outputs.shape)
+
     def _target_shape(self, shape: Sequence[int], axis: int) -> tuple[int, ...] | None:
         """None if outputs of this shape cannot be read along this axis."""
         raise NotImplementedError
@@ -139,12 +145,12 @@ class Categorical(_OverAxis):
 
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         logits = self._classes_last(outputs)
-        y = self._labels(y, outputs.shape, self._axis(outputs.shape)).to(outputs.device)
+        y = self._labels(y, outputs.shape, self._axis_of(outputs)).to(outputs.device)
         return F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="sum", ignore_index=_PADDING)
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
         self._check_classes(outputs)
-        axis = self._axis(outputs.shape)
+        axis = self._axis_of(outputs)
         return outputs if axis == outputs.ndim - 1 else outputs.movedim(axis, -1)
 
     def _target_shape(self, shape: Sequence[int], axis: int) -> tuple[int, ...] | None:
@@ -158,7 +164,7 @@ class Categorical(_OverAxis):
         return _checks.labels(y, classes, padding=_PADDING if y.ndim > 1 else None)
 
     def _check_classes(self, outputs: Tensor) -> None:
-        if outputs.ndim < 2 or outputs.shape[self._axis(outputs.shape)] < 2:
+        if outputs.ndim < 2 or outputs.shape[self._axis_of(outputs)] < 2:
             raise InputError(
                 "A categorical likelihood needs a logit for each of two or more classes, but the outputs "
                 f'have shape {tuple(outputs.shape)}. For a single logit use likelihood="bernoulli".'
@@ -356,7 +362,7 @@ class _WithPredictedSpread(_OverAxis):
         )
 
     def _center_and_spread(self, outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-        if outputs.ndim < 2 or outputs.shape[axis := self._axis(outputs.shape)] % 2:
+        if outputs.ndim < 2 or outputs.shape[axis := self._axis_of(outputs)] % 2:
             raise InputError(
                 "A heteroscedastic likelihood needs two outputs for each target, a mean and a noise level, "
                 f"but the outputs have shape {tuple(outputs.shape)}."

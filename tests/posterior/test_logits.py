@@ -51,6 +51,21 @@ def test_probabilities_are_refused_wherever_a_likelihood_would_read_them(name, t
     torch.testing.assert_close(posterior.outputs(x)[0], model(x))
 
 
+@pytest.mark.parametrize("method", ["bbb", "sgld"])
+def test_probabilities_from_ones_own_loop_are_refused(train, method, tmp_path):
+    model, x, y = Ending(3, nn.Softmax(1)), torch.randn(10, 3), torch.arange(10) % 3
+    posterior = train(model, x, y, method, "categorical").posterior()
+    posterior.save(tmp_path / "saved")
+    for call in (
+        lambda: posterior.predict(x),
+        lambda: posterior.diagnose((x, y)),
+        lambda: posterior.pruning_curve((x, y)),
+        lambda: dither.load(tmp_path / "saved", model).predict(x),
+    ):
+        with pytest.raises(InputError, match="takes logits"):
+            call()
+
+
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize(
     "ending",

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import dither
 from dither import likelihoods as lk
@@ -12,6 +13,11 @@ from dither._last_layer import units_of
 from dither.errors import InputError
 
 FIT = {"method": "bbb", "epochs": 3, "progress": False, "seed": 0}
+OPTIONS = {
+    "map": (dither.MAP, {}),
+    "bbb": (dither.BayesByBackprop, {}),
+    "sgld": (dither.SGLD, {"lr": 0.01, "burn_in": 0, "thin": 1}),
+}
 pytestmark = pytest.mark.filterwarnings("ignore::dither.errors.DitherWarning")
 
 
@@ -121,6 +127,27 @@ def test_images_of_another_size_are_predicted_saved_and_exported(likelihood, cha
     for field in fields:
         assert torch.equal(getattr(loaded, field), getattr(p, field))
         torch.testing.assert_close(exported[field], getattr(p, field))
+
+
+@pytest.mark.parametrize("method", ["map", "bbb", "sgld"])
+@pytest.mark.parametrize("params", [None, "0"])
+def test_a_loop_that_never_used_a_likelihood(method, params, tmp_path):
+    model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.Tanh(), nn.Conv1d(3, 4, 1))
+    x, y = torch.randn(7, 2, 6), torch.randint(4, (7, 6))
+    kind, options = OPTIONS[method]
+    optimizer = kind(model, num_data=7, params=params, **options)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    optimizer.posterior().save(tmp_path / "saved")
+    for name, field, shape in (("categorical", "label", (7, 6)), ("heteroscedastic", "mean", (7, 2, 6))):
+        posterior = optimizer.posterior(name)
+        assert posterior.likelihood.distribution(model(x)).batch_shape == shape
+        for one in (posterior, dither.load(tmp_path / "saved", model, likelihood=name)):
+            assert getattr(one.predict(DataLoader(x, 3), 2), field).shape == shape
+    p = optimizer.posterior("categorical").predict(x, 2)
+    torch.testing.assert_close(p.probs, torch.tensordot(p.draw_weights, p.outputs.softmax(2), 1))
 
 
 def test_the_axis_that_only_the_targets_showed_is_saved(tmp_path):
