@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from dither import schedules
-from dither.errors import StateError
+from dither.errors import DivergenceError, StateError
 
 
 def plain_run(method, steps, **options):
@@ -149,6 +149,21 @@ def test_an_overflow_under_grad_scaler_skips_the_step_and_redraws(method):
     assert_identical(saved_weights(task.model), saved)
     task.loss()
     assert torch.equal(task.model[0].weight, live["0.weight"]) == (method != "bbb")
+
+
+@every_method
+@pytest.mark.parametrize("unscale", [False, True])
+def test_a_step_refused_under_grad_scaler_leaves_no_trace(method, unscale):
+    task, scaler = make_task(), torch.amp.GradScaler("cpu", init_scale=1024)
+    optimizer = build(method, task.model)
+    scaled_step(task, optimizer, scaler, unscale=unscale)
+    # Finite, so the scaler lets it through.
+    with pytest.raises(DivergenceError, match="too large"):
+        scaled_step(task, optimizer, scaler, factor=1e25, unscale=unscale)
+    scaler.update()
+    scaled_step(task, optimizer, scaler, unscale=unscale)
+    train(optimizer, task.loss)
+    assert_identical(saved_weights(task.model), plain_run(method, 3))
 
 
 def test_accumulate_under_grad_scaler_is_refused():

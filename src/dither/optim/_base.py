@@ -96,22 +96,19 @@ class PosteriorOptimizer(ResumableOptimizer):
     @instrumented_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the prior, the noise and the update, given the gradient of the batch's mean NLL."""
-        self._stack.before_step(self)
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with torch.no_grad():
-            if getattr(self, "found_inf", None):
-                self._skip()
-            elif any(slot.parameter.grad is not None for slot in self._slots):
-                shared = self._peers.before_gradient()
-                self._step()
-                if shared:
-                    self._peers.after_shared_step()
-            else:
-                self._peers.check_parameters()
-                self._idle()
+        try:
+            self._stack.before_step(self)
+            loss = None
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            with torch.no_grad():
+                self._use_gradient()
+        except BaseException:
+            # GradScaler removes these only if step() returns, and multiplies the next scale by a leftover.
+            if vars(self).pop("found_inf", None) is not None:
+                vars(self).pop("grad_scale", None)
+            raise
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -195,6 +192,18 @@ class PosteriorOptimizer(ResumableOptimizer):
 
     def _skip(self) -> None:
         """When GradScaler found an overflow."""
+
+    def _use_gradient(self) -> None:
+        if getattr(self, "found_inf", None):
+            self._skip()
+        elif any(slot.parameter.grad is not None for slot in self._slots):
+            shared = self._peers.before_gradient()
+            self._step()
+            if shared:
+                self._peers.after_shared_step()
+        else:
+            self._peers.check_parameters()
+            self._idle()
 
     def _step(self) -> None:
         batch = self._gather()
