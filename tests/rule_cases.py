@@ -10,7 +10,19 @@ from dither.kernels import _plain, _transfer
 
 RATES = jobs.AdamRates(1e-2, 0.9, 0.999, 2.0, 1e-8)
 NOISE = jobs.Noise(jobs.NORMAL, 12345, 3, 7)
-RULES = ["scan", "adam", "sgld", "sghmc", "preconditioned", "change", "draw", "sampled", "exact", "summing"]
+RULES = [
+    "scan",
+    "adam",
+    "sgld",
+    "sghmc",
+    "preconditioned",
+    "change",
+    "draw",
+    "sampled",
+    "exact",
+    "summing",
+    "last",
+]
 PRIORS = ["flat", "normal", "centred", "each", "laplace", "mixture", "given"]
 
 
@@ -63,7 +75,16 @@ def make_job(rule, prior, size, dtype, *, has_gradient=True):
     sums = (random(), random()) if rule == "summing" else (None, None)
     moments = random(), positive(), random(), positive()
     exact, draws = rule == "exact" and pull.kind == jobs.NORMAL, 3 if rule == "summing" else 1
-    rest = pull, 0.1, exact, 0.5, draws, RATES, NOISE, NOISE._replace(tick=8)
+    rest = (
+        pull,
+        0.1,
+        exact,
+        0.5,
+        draws,
+        RATES,
+        NOISE,
+        jobs.NO_NOISE if rule == "last" else NOISE._replace(tick=8),
+    )
     return jobs.Variational(weights, gradient, draw.mean, draw.rho, *moments, *sums, *rest)
 
 

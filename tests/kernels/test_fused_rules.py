@@ -33,6 +33,15 @@ def test_the_thread_count_changes_no_bit(rule):
     assert all(sums == results[0][0] and torch.equal(weights, results[0][1]) for sums, weights in results)
 
 
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_weight_without_spread_is_drawn_as_exactly_its_mean(dtype, fused):
+    mean = torch.tensor([0.0, 1e-30, -2.5], dtype=dtype).repeat(20)
+    job = jobs.Draw(torch.ones_like(mean), mean, torch.full_like(mean, -torch.inf), NOISE)
+    run([job], fused=fused)
+    assert torch.equal(job.weights, mean)
+
+
 def test_sums_come_back_in_order_from_a_mixed_batch():
     batch = [
         jobs.Scan(torch.ones(size, dtype=dtype))

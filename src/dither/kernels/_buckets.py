@@ -76,7 +76,11 @@ class Bucket:
         """One record that stands for these, of which there is one for each piece."""
         kind: Any = type(records[0])
         if kind is jobs.Noise:
-            return records[0]._replace(values=self._noise(records))
+            return (
+                jobs.NO_NOISE
+                if records[0].kind == jobs.FLAT
+                else records[0]._replace(values=self._noise(records))
+            )
         fields = zip(_field_types(kind), zip(*records, strict=True), strict=True)
         return kind(*(self._join_field(field_type, values) for field_type, values in fields))
 

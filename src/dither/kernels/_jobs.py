@@ -36,6 +36,9 @@ class Noise(NamedTuple):
     values: Tensor | None = None  # GIVEN
 
 
+NO_NOISE = Noise(FLAT, key=0, tensor=0, tick=0)
+
+
 class AdamRates(NamedTuple):
     step_size: float  # lr / (1 - beta1^t)
     beta1: float
@@ -120,6 +123,8 @@ class Change(NamedTuple):
 
 
 class Draw(NamedTuple):
+    """A weight with ρ = -∞ gets exactly its mean."""
+
     weights: Tensor
     mean: Tensor
     rho: Tensor
@@ -130,7 +135,7 @@ class Variational(NamedTuple):
     """Bayes by Backprop. `weights` holds the draw made with `noise`, and gets the one of `next_noise`.
 
     With `draws` = 0 and `rates` = STANDSTILL the gradients are only added to the sums. Otherwise
-    Adam takes their mean over that many draws.
+    Adam takes their mean over that many draws. With `next_noise` = NO_NOISE `weights` is only read.
     """
 
     weights: Tensor

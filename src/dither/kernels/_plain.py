@@ -98,7 +98,8 @@ def variational(job: jobs.Variational) -> None:
     if job.draws:
         job.mean.sub_(_adam_move(by_mean / job.draws, job.mean_first, job.mean_second, job.rates))
         job.rho.sub_(_adam_move(by_rho / job.draws, job.rho_first, job.rho_second, job.rates))
-    draw(jobs.Draw(job.weights, job.mean, job.rho, job.next_noise))
+    if job.next_noise.kind != jobs.FLAT:
+        draw(jobs.Draw(job.weights, job.mean, job.rho, job.next_noise))
 
 
 def _precision(prior: jobs.Pull) -> Tensor | float:

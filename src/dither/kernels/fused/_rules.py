@@ -21,6 +21,7 @@ from dither.kernels.fused._philox import BLOCK, fill_noise
 WORKSPACE_BLOCKS = 7
 # While σ/|μ| is above this, w - μ gives ε to within 2e-5 even in float32.
 _RESOLVED = float32(1 / 256)
+_NO_SPREAD = float32(-math.inf)
 
 
 @helper
@@ -268,7 +269,8 @@ def draw(row: Any, start: int, count: int, scratch: Any) -> float:
     epsilon = _noise(_noise_name(job), start, count, scratch)
     weights = _block(job.weights, start, count, scratch)
     for i in range(count):
-        weights[i] = mean[i] + softplus_parts(rho[i])[0] * epsilon[i]
+        center, drawn = mean[i], mean[i] + softplus_parts(rho[i])[0] * epsilon[i]
+        weights[i] = center if rho[i] == _NO_SPREAD else drawn
     interleave_loops_above()
     return 0.0
 
@@ -319,12 +321,17 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
             slope[i] *= gradient[i] * offset[i] + strength * std[i] * std[i] - scale
     by_rho = _summed(job.rho_sum, slope, job.clip, start, count, scratch)
 
-    name = job.next_noise_kind, job.next_noise_key, job.next_noise_tensor, job.next_noise_tick
-    epsilon = _noise((*name, job.next_noise_values), start, count, scratch)
     first, second = (
         _block(job.rho_first, start, count, scratch),
         _block(job.rho_second, start, count, scratch),
     )
+    if job.next_noise_kind == FLAT:
+        for i in range(count):
+            move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)
+            rho[i] -= move
+        return 0.0
+    name = job.next_noise_kind, job.next_noise_key, job.next_noise_tensor, job.next_noise_tick
+    epsilon = _noise((*name, job.next_noise_values), start, count, scratch)
     for i in range(count):
         move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)
         moved = rho[i] - move
