@@ -13,6 +13,7 @@ from distributed.problems import (
     METHODS,
     ROWS,
     assert_alike,
+    assert_holds_the_mean_and_keeps_edits,
     assert_identical,
     backward,
     build,
@@ -91,6 +92,10 @@ def check_a_draw_is_not_broadcast_as_the_mean():
     model(data()[0])
     train_half(optimizer, DDP(model), 5)
     assert_alike(optimizer.posterior(), solved_alone("bbb", 5).posterior())
+
+
+def check_between_steps_the_model_holds_the_mean():
+    assert_holds_the_mean_and_keeps_edits(DDP(network()))
 
 
 def check_accumulation_under_no_sync():

@@ -12,6 +12,7 @@ from distributed.launching import assert_same_on_all_ranks, folder, main
 from distributed.problems import (
     METHODS,
     assert_alike,
+    assert_holds_the_mean_and_keeps_edits,
     assert_identical,
     backward,
     build,
@@ -188,6 +189,10 @@ def check_the_draw_and_the_mean_swap_under_gathered_weights():
         backward(optimizer, model, x, y)
         with pytest.raises(StateError, match="at the mean"):
             optimizer.step()
+
+
+def check_between_steps_the_model_holds_the_mean():
+    assert_holds_the_mean_and_keeps_edits(sharded(), lambda tensor: tensor.to_local())
 
 
 def check_a_sampler_is_not_left_with_stale_whole_weights():

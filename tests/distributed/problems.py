@@ -129,3 +129,14 @@ def recover_known_posterior(wrap, method):
     # The mean of n independent draws is off by σ/sqrt(n), and these runs are worth more than ten.
     assert error < 0.3
     return posterior
+
+
+def assert_holds_the_mean_and_keeps_edits(wrapped, local=lambda tensor: tensor):
+    """`local` gives this rank's part of a parameter."""
+    optimizer = build("bbb", wrapped, lr=0.0, init_std=0.3)
+    before = [local(parameter.data).clone() for parameter in wrapped.parameters()]
+    for edits in range(3):
+        train(optimizer, wrapped, *own_half(*data()), 1)
+        for parameter, start in zip(wrapped.parameters(), before, strict=True):
+            torch.testing.assert_close(local(parameter.data), start + edits)
+            local(parameter.data).add_(1)

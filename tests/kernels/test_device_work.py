@@ -24,7 +24,8 @@ class Launches(TorchDispatchMode):
         self.count, self.paused = 0, False
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.count += not (self.paused or operation.is_view or "empty" in operation.__name__)
+        only_layout = operation.is_view or any(word in operation.__name__ for word in ("empty", "is_set_to"))
+        self.count += not (self.paused or only_layout)
         return operation(*args, **kwargs or {})
 
 

@@ -276,10 +276,12 @@ def test_a_step_makes_no_large_temporary_and_keeps_six_floats_a_weight_at_most(m
     options = {"burn_in": 100} if "burn_in" in METHODS[method][1] else {}
     optimizer = build(method, model, prior=priors.ScaleMixture(), max_grad_norm=1.0, **options)
     train(optimizer, lambda: model(torch.randn(512)).square().mean(), 2)
+    model(torch.randn(512)).square().mean().backward()
 
     # The profiler sees torch's allocations, and tracemalloc those of NumPy and Numba.
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recorded:
         optimizer.step()
+    model(torch.randn(512)).square().mean().backward()
     tracemalloc.start()
     try:
         optimizer.step()

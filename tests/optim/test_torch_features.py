@@ -143,12 +143,11 @@ def test_an_overflow_under_grad_scaler_skips_the_step_and_redraws(method):
     task, scaler = make_task(), torch.amp.GradScaler("cpu", init_scale=1024)
     optimizer = build(method, task.model)
     scaled_step(task, optimizer, scaler)
-    saved, live = saved_weights(task.model), live_weights(task.model)
+    saved, before = saved_weights(task.model), task.loss().item()
     scaled_step(task, optimizer, scaler, factor=torch.inf)
     assert (optimizer.steps, scaler.get_scale()) == (1, 512)
     assert_identical(saved_weights(task.model), saved)
-    task.loss()
-    assert torch.equal(task.model[0].weight, live["0.weight"]) == (method != "bbb")
+    assert (task.loss().item() == before) == (method != "bbb")
 
 
 @every_method

@@ -19,7 +19,7 @@ from dither.errors import DitherWarning, StateError
 
 
 def running(architecture="mlp", **options):
-    """Two steps in, with a draw in the module."""
+    """Two steps in."""
     task = make_task(architecture)
     optimizer = build("bbb", task.model, **options)
     train(optimizer, task.loss, 2)
@@ -33,8 +33,9 @@ def outputs_at_the_mean(task, architecture="mlp"):
 
 
 def hooks(model):
-    kinds = "_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"
-    return sum(len(getattr(module, kind)) for module in model.modules() for kind in kinds)
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"
+    own = sum(len(getattr(module, kind)) for module in model.modules() for kind in kinds)
+    return own + ("train" in vars(model))
 
 
 def test_weights_set_after_the_constructor_become_the_mean():
@@ -49,6 +50,7 @@ def test_weights_set_after_the_constructor_become_the_mean():
 @pytest.mark.parametrize("part", ["", "0"])
 def test_weights_loaded_over_a_draw_become_the_mean(part):
     task, optimizer = running(lr=0.0)
+    _loss = task.loss()
     module, untouched = task.model.get_submodule(part), saved_weights(task.model[2])
     loaded = {name: value + 1 for name, value in module.state_dict().items()}
     module.load_state_dict(loaded)
@@ -61,14 +63,15 @@ def test_weights_loaded_over_a_draw_become_the_mean(part):
 @pytest.mark.filterwarnings("ignore:The model has half-precision")
 def test_training_sees_a_draw_and_eval_and_the_state_dict_see_the_mean(architecture):
     task, optimizer = running(architecture, init_std=0.1)
+    loss = task.loss()
     drawn, saved = live_weights(task.model), saved_weights(task.model)
     expected = outputs_at_the_mean(task, architecture)
     assert not any(torch.equal(drawn[name], saved[name]) for name in drawn)
     assert_identical(live_weights(task.model), drawn)
     assert_identical(task.model.eval()(task.x), expected)
     assert_identical({name: saved[name] for name in drawn}, optimizer.posterior().mean)
-    task.model.train()(task.x)
-    assert_identical(live_weights(task.model), drawn)
+    again = task._replace(model=task.model.train()).loss()
+    assert_identical((live_weights(task.model), again), (drawn, loss))
 
 
 @pytest.mark.parametrize("call", [lambda m, x: m.forward(x), lambda m, x: m[2](m[1](m[0](x)))])
@@ -84,11 +87,13 @@ def test_a_submodule_kept_in_eval_mode_still_trains_on_draws():
     task, optimizer = running("cnn")
     task.model[1].eval()
     train(optimizer, task.loss)
+    _loss = task.loss()
     assert not torch.equal(task.model[1].weight, task.model.state_dict()["1.weight"])
 
 
 def test_keep_vars_gives_the_parameters_holding_the_mean():
     task, optimizer = running()
+    _loss = task.loss()
     state = task.model.state_dict(keep_vars=True)
     assert state["0.weight"] is task.model[0].weight
     assert_identical(
@@ -101,6 +106,7 @@ def test_keep_vars_gives_the_parameters_holding_the_mean():
 def test_a_copy_is_a_plain_independent_model_at_the_mean(architecture, duplicate):
     task, optimizer = running(architecture)
     expected = outputs_at_the_mean(task, architecture)
+    _loss = task.loss()
     twin = duplicate(task.model)
     train(optimizer, task.loss)
     assert_identical(twin(task.x), expected)
@@ -115,7 +121,7 @@ def test_a_copy_of_a_parametrized_module_is_at_the_mean():
     mean = saved_weights(model)
     twin = copy.deepcopy(model)
     train(optimizer, lambda: model(x).sum())
-    twin(x)
+    twin.train()(x)
     assert_identical(live_weights(twin), mean)
 
 
@@ -194,6 +200,7 @@ def test_edits_inside_mean_are_kept():
 def test_writing_over_a_draw_is_an_error(action):
     task, optimizer = running()
     mean = saved_weights(task.model)
+    _loss = task.loss()
     nn.init.zeros_(task.model[2].bias)
     actions = {
         "step": lambda: train(optimizer, task.loss),
@@ -242,7 +249,7 @@ def test_an_exception_leaves_the_mean_in_the_module(context):
 @pytest.mark.parametrize("how", ["release", "delete", "replace"])
 def test_letting_go_leaves_a_plain_model_at_the_mean(how):
     task, optimizer = running()
-    mean = saved_weights(task.model)
+    mean, _loss = saved_weights(task.model), task.loss()
     if how == "delete":
         del optimizer
         gc.collect()

@@ -92,3 +92,16 @@ def assert_exact_posterior(method, mean, std):
         ratio = std.square().mean(0).sqrt() / (MEAN_FIELD_STD if method == "bbb" else MARGINAL_STD)
         print(f"{method}: spread {ratio.tolist()} of the exact one")
         assert ratio.tolist() == pytest.approx([1, 1], abs=0.1)
+
+
+class Editor:
+    """After each step of a run at lr=0, checks that the weights are as it left them, and raises them by 1."""
+
+    def __init__(self):
+        self.edits = 0
+
+    def edit(self, model):
+        (weight,) = model.parameters()
+        assert (weight == self.edits).all()
+        weight.data.add_(1)
+        self.edits += 1

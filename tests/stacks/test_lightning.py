@@ -10,7 +10,12 @@ import pytest
 import pytorch_lightning
 import torch
 from lightning.pytorch import strategies
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from optim.methods import assert_identical
@@ -90,6 +95,15 @@ def test_a_module_in_eval_mode_trains_on_one_draw_a_step_and_keeps_its_mode():
             problem.nll(model(X), problem.Y).backward()
         optimizer.step()
     assert_close(moments(trainer.optimizers[0]), moments(optimizer))
+
+
+@pytest.mark.parametrize(("dithers", "training"), [(False, True), (True, True), (True, False)])
+def test_between_batches_the_module_holds_the_mean_and_edits_last(dithers, training):
+    editor = problem.Editor()
+    editing = LambdaCallback(on_train_batch_end=lambda _trainer, module, *_: editor.edit(module))
+    module = short("bbb", lr=0.0).train(training)
+    trainer = fit(module, 2, editing, dithers=dithers, accumulate_grad_batches=3, **VALIDATING)
+    assert editor.edits == 6 and (moments(trainer.optimizers[0])[0] == 6).all()
 
 
 def test_the_other_package_name_takes_the_same_callback():

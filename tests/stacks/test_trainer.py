@@ -106,6 +106,18 @@ def test_the_defaults_with_accumulation_and_evaluation_match_ones_own_loop(metho
     assert trainer.args.max_grad_norm == 1 and "compute_loss" not in vars(trainer)
 
 
+def test_between_batches_the_model_holds_the_mean_and_edits_last(start):
+    class Editing(problem.Editor, transformers.TrainerCallback):
+        def on_step_end(self, *_arguments, model, **_others):
+            self.edit(model)
+
+        on_substep_end = on_step_end
+
+    trainer, optimizer = start("bbb", 2, changes={"lr": 0.0}, gradient_accumulation_steps=3)
+    trainer.add_callback(editor := Editing())
+    assert (trained(trainer, optimizer)[0] == 6).all() and editor.edits == 6
+
+
 def test_a_chosen_threshold_moves_inside_even_after_a_run_that_failed(start):
     trainer, optimizer = start("sghmc", max_grad_norm=2.0, **IN_ORDER)
     trainer.compute_loss = lambda *_, **__: 1 / 0

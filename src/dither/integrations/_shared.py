@@ -44,4 +44,5 @@ def awaits_a_draw(optimizer: Any) -> bool:
 def put_mean_in_place(optimizer: Any) -> None:
     """For code that reads the parameters without calling a module."""
     if swap := getattr(optimizer, "_swap", None):
+        swap.end_passes()
         swap.hold_mean()

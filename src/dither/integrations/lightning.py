@@ -30,7 +30,7 @@ class DitherCallback(*_callback_classes()):  # type: ignore[misc]
 
     - `gradient_clip_val` becomes the optimizer's `max_grad_norm`.
     - The last step of an epoch takes the mean of its batches, however few they are.
-    - Training steps see a draw, even with a module left in eval mode, and all other steps see the mean.
+    - Training steps see a draw, even with a module left in eval mode, and all else sees the mean.
     - A checkpoint that is loaded to validate, test or predict brings its σ or draws with it.
     - On one device, a run resumed from an epoch's end goes on with the same shuffling and dropout.
     """
@@ -58,12 +58,15 @@ class DitherCallback(*_callback_classes()):  # type: ignore[misc]
         self._generators = {}
         if swap := getattr(self._optimizer, "_swap", None):
             if swap.model.training:
-                swap.follow_mode()
+                swap.begin_pass()
+                self._drawing.callback(swap.end_passes)
             else:
                 self._drawing.enter_context(self._optimizer.sampled())
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._backward_passes += 1
+        if pl_module.automatic_optimization:
+            self._drawing.close()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         passes, self._backward_passes = self._backward_passes, 0

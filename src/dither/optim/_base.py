@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dither import _checks
 from dither.errors import InputError
@@ -18,7 +18,7 @@ from dither.optim._leap import Loop
 from dither.optim._peers import Peers
 from dither.optim._resuming import ResumableOptimizer
 from dither.optim._screen import OutsideClipping, Work, gradient_norms, unscaled
-from dither.optim._slot import publish
+from dither.optim._slot import Slot, publish
 from dither.optim._stack import StackWatch
 from dither.optim._step_hooks import instrumented_on_demand
 from dither.optim._unsharded import whole_component, whole_modules
@@ -247,11 +247,16 @@ class PosteriorOptimizer(ResumableOptimizer):
         return steps
 
     def _gather(self) -> list[Work]:
+        return self._gather_at({})
+
+    def _gather_at(self, elsewhere: dict[Slot, Tensor]) -> list[Work]:
+        """`elsewhere` has the weights at which the gradient was taken, where they are not the slot's."""
         batch = []
         for position, slot in enumerate(self._slots):
             if not (slot.parameter.requires_grad and slot.size):
                 continue
             group, (weights, gradient) = self.param_groups[slot.group], slot.read_with_gradient()
+            weights = elsewhere.get(slot, weights)
             if not 0 <= group["lr"] < math.inf:
                 _checks.number("lr", group["lr"], at_least=0)
             if self._priors[position].source is not group["prior"]:

@@ -47,8 +47,8 @@ class BayesByBackprop(SwappingOptimizer):
 
         ∂μ = h        ∂ρ = (h·ε - k/(N·σ))·sigmoid(ρ)
 
-    The means start from the module's weights. Forward passes see a draw in training mode and the mean in
-    eval mode, and `model.state_dict()` always holds the mean. A likelihood's parameters are points.
+    The means start from the module's weights. A pass in training mode sees a draw, and at all other times
+    the module holds the mean. A likelihood's parameters are points.
 
     Args:
         init_std: The starting σ.
@@ -118,10 +118,14 @@ class BayesByBackprop(SwappingOptimizer):
         if all(slot.parameter.grad is None for slot in self._slots):
             raise StateError("accumulate() found no gradient. Call it after backward().")
         self._peers.before_gradient()
-        batch = self._gather()
-        self._apply(batch, self._screen(batch)[1], draws=0)
+        try:
+            batch = self._gather()
+            self._apply(batch, self._screen(batch)[1], draws=0)
+        except BaseException:
+            self._swap.end_passes()
+            raise
         self._accumulated += 1
-        self._swap.note_next_draw()
+        self._swap.note_step()
         self.zero_grad()
 
     @torch.no_grad()
@@ -169,7 +173,7 @@ class BayesByBackprop(SwappingOptimizer):
         if prior.is_normal:
             expected = prior.log_prob(mean) - 0.5 * (prior.precision() * softplus(rho) ** 2).sum()
         else:
-            job = self._swap.draw_job(slot)._replace(weights=torch.empty_like(mean))
+            job = self._swap.draw_job(slot, torch.empty_like(mean))
             run([job], fused=self._fused)
             expected = prior.log_prob(job.weights)
         return -float(log_softplus(rho).sum() + expected) - rho.numel() * self._swap.family.entropy()
@@ -256,6 +260,8 @@ class BayesByBackprop(SwappingOptimizer):
             scales.fit(squares)
 
     def _prepare_leaps(self, steps: int, leap: int) -> None:
+        # The loop works on the parameters' addresses.
+        self._swap.stay_in_place()
         # Only the later half of the trace is read.
         self._trace.stride = max(self._trace.stride, steps // (2 * READINGS))
 
@@ -281,13 +287,14 @@ class BayesByBackprop(SwappingOptimizer):
     def _publish(self, batch: list[Work]) -> None:
         if len(self._slots) > len(self._swap.slots):
             super()._publish([work for work in batch if "rho" not in work.slot.state])
-        self._swap.note_next_draw()
+        self._swap.note_step()
 
     def _apply(self, batch: list[Work], clip: float, *, draws: int) -> None:
         """With `draws` = 0 the gradients are only added to the sums."""
         prior_scale = self._current_kl_weight() / self._num_data
+        kept = self._swap.slots if self._swap.keeps_draw else []
         queue: list[Any] = [
-            self._swap.draw_job(slot, 1) for slot in self._swap.slots if not slot.parameter.requires_grad
+            self._swap.draw_job(slot, slot.weights(), 1) for slot in kept if not slot.parameter.requires_grad
         ]
         for work in batch:
             if "rho" in work.slot.state:
@@ -308,7 +315,7 @@ class BayesByBackprop(SwappingOptimizer):
     def _variational_job(
         self, work: Work, prior_scale: float, clip: float, draws: int, ahead: Ahead = 0
     ) -> jobs.Variational:
-        slot, kind = work.slot, work.prior.kind
+        slot, kind, swap = work.slot, work.prior.kind, self._swap
         return jobs.Variational(
             weights=work.weights,
             gradient=work.gradient,
@@ -326,8 +333,9 @@ class BayesByBackprop(SwappingOptimizer):
             clip=clip,
             draws=draws,
             rates=next_rates(work, work.group, ahead) if draws else jobs.STANDSTILL,
-            noise=self._swap.noise(slot, work.weights, ahead),
-            next_noise=self._swap.noise(slot, work.weights, ahead + 1),
+            noise=swap.noise(slot, work.weights, ahead),
+            # Otherwise the next pass makes its own draw, from a mean that may be edited until then.
+            next_noise=swap.noise(slot, work.weights, ahead + 1) if swap.keeps_draw else jobs.NO_NOISE,
         )
 
     def _drop_sums(self) -> None:

@@ -4,8 +4,18 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+)
 
 
 class Hook:
@@ -55,8 +65,10 @@ class PlainCopies:
         kind: Any = type(module)
         state = dict(kind.__getstate__(module))
         state.pop("__getstate__", None)
+        if isinstance(state.get("train"), ModeWatch):
+            del state["train"]
         ours = {handle.id for handles in self._owners.values() for handle in handles}
-        for name in ("_forward_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks"):
+        for name in _HOOKS:
             state[name] = type(state[name])(
                 (key, hook) for key, hook in state[name].items() if key not in ours
             )
@@ -66,6 +78,43 @@ class PlainCopies:
         for before_copy in self._owners:
             before_copy()
         return PlainCopies(memo[id(self._module())])
+
+
+class ModeWatch:
+    """Stands in for one module's `train`, which `eval` calls too. torch has no hook for either."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._listeners: list[Callable[[], None]] = []
+
+    @classmethod
+    def install(cls, module: nn.Module, listener: Callable[[], None]) -> None:
+        if isinstance(watch := vars(module).setdefault("train", cls(module)), cls):
+            watch._listeners.append(listener)
+
+    @classmethod
+    def uninstall(cls, module: nn.Module, listener: Callable[[], None]) -> None:
+        if isinstance(watch := vars(module).get("train"), cls) and listener in watch._listeners:
+            watch._listeners.remove(listener)
+            if not watch._listeners:
+                del vars(module)["train"]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        module: Any = self._module()
+        result = type(module).train(module, *arguments, **keywords)
+        for listener in self._listeners:
+            outside_compilation(listener)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self._module())]
+        return type(twin).train.__get__(twin)
+
+
+def outside_compilation(function: Callable[..., None], *arguments: Any) -> None:
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    function(*arguments)
 
 
 def _ignore(*arguments: Any) -> None:

@@ -136,7 +136,9 @@ class Peers:
                 stacklevel=2,
             )
         elif steps and not steps & (steps - 1):
-            self._has_warned = warn_if_strayed(self._optimizer._slots, steps)
+            self._has_warned = warn_if_strayed(
+                self._optimizer._slots, steps, self._optimizer._noise_position()
+            )
 
     @torch.no_grad()
     def _share_outside(self, ranks: Ranks) -> None:

@@ -110,7 +110,7 @@ class Slot:
         follows the parameter if that has been moved or converted.
         """
         parameter = self.local if self.is_shard else self.parameter
-        layout = _layout_of(parameter)
+        layout = layout_of(parameter)
         if layout != self._layout:
             self._conform()
             self._layout = layout
@@ -120,9 +120,25 @@ class Slot:
         """`weights()`, with any change that the user made to the parameter."""
         weights = self.weights()
         if "master" in self.state:
-            current = self._kept_part(self.local.detach())
-            weights.copy_(torch.where(weights.to(current.dtype) == current, weights, current))
+            self.take_edits(weights)
         return weights
+
+    def take_edits(self, values: Tensor) -> None:
+        """Into values that the parameter was written from, which may have more digits than it has."""
+        current = self._kept_part(self.local.data)
+        if current.dtype is not values.dtype:
+            current = torch.where(values.to(current.dtype) == current, values, current)
+        values.copy_(current)
+
+    def write(self, values: Tensor | None = None) -> None:
+        """Into the parameter, unseen by autograd. By default those of `weights()`, where that is a copy."""
+        if values is None and (values := self.state.get("master")) is None:
+            return
+        parameter = self.local.data
+        if self.kept is None:
+            parameter.copy_(values)
+        else:
+            parameter.zero_().put_(self.kept.index.to(parameter.device), values.to(parameter.dtype))
 
     def read_with_gradient(self) -> tuple[Tensor, Tensor | None]:
         """`read()`, and the gradient in the same form."""
@@ -134,7 +150,7 @@ class Slot:
             gradient = gradient._local_tensor
         if gradient.is_sparse:
             gradient = gradient.to_dense()
-        if weights is self.parameter and self._layout == _layout_of(gradient):
+        if weights is self.parameter and self._layout == layout_of(gradient):
             return weights, gradient
         return weights, self.like_weights(self._kept_part(gradient))
 
@@ -189,7 +205,7 @@ class Slot:
                 self.state[key] = self.like_weights(value)
 
 
-def _layout_of(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
@@ -206,13 +222,14 @@ def totals(slots: Sequence[Slot], own: list[float]) -> list[float]:
 
 
 def publish(slots: list[Slot]) -> None:
-    """To be called after writing to `weights()`. Autograd and autocast cannot see a kernel's writes."""
+    """To be called after writing to `weights()`."""
     for slot in slots:
-        if slot.kept is not None:
-            parameter = slot.parameter.detach()
-            parameter.zero_().put_(slot.kept.index.to(parameter.device), slot.weights().to(parameter.dtype))
-        elif "master" in slot.state:
-            slot.local.detach().copy_(slot.state["master"])
+        slot.write()
+    announce(slots)
+
+
+def announce(slots: list[Slot]) -> None:
+    """That the parameters have changed. FSDP, autograd and autocast cannot see a kernel's writes."""
     if slots and (sharding := slots[0].sharding) is not None:
         sharding.reshard()
     torch.autograd.graph.increment_version([slot.parameter for slot in slots])

@@ -14,12 +14,13 @@ from dither.optim._agreement import digests
 from dither.optim._slot import Slot
 
 
-def warn_if_strayed(slots: list[Slot], step: int) -> bool:
+def warn_if_strayed(slots: list[Slot], step: int, noise: tuple[int, ...]) -> bool:
+    """`noise` names the draw, which the parameters may no longer show."""
     used = [slot.parameter for slot in slots if slot.parameter.grad is not None]
     gradients = digests(parameter.grad for parameter in used if parameter.grad is not None)
     if not any(gradients):
         return False
-    rank, weights = str(dist.get_rank()), str(hash(tuple(digests(used))))
+    rank, weights = str(dist.get_rank()), str(hash((*digests(used), *noise)))
     try:
         first = dist.group.WORLD.get_group_store().compare_set(  # type: ignore[union-attr]
             f"dither/{step}/{hash(tuple(gradients))}", "", f"{rank} {weights}"

@@ -1,11 +1,12 @@
-"""Keeps either the mean or a draw in the module's own parameters, as its mode asks.
+"""Has the module show a draw while a training pass is under way, and the mean at all other times.
 
-While the module holds the mean it is the truth, so weights can be loaded, moved or edited. While it holds
+While the module shows the mean it is the truth, so weights can be loaded, moved or edited. While it shows
 a draw, the mean is in the optimizer's state. A draw is a function of (μ, ρ, tick), so it can be made again.
 """
 
 import contextlib
 import functools
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,12 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dither.errors import InputError, StateError
+from dither.errors import DitherWarning, InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
-from dither.optim._hooks import Hook, PlainCopies
+from dither.optim._early_reads import EarlyReads
+from dither.optim._holder import Holder
+from dither.optim._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither.optim._leap import Ahead
-from dither.optim._slot import Slot, publish
+from dither.optim._passes import Passes, backward_id
+from dither.optim._slot import Slot, announce
 from dither.posterior._families import Family
 
 _attached: "weakref.WeakSet[WeightSwap]" = weakref.WeakSet()
@@ -40,65 +44,107 @@ class WeightSwap:
         self.detours = 0  # ticks since the last step that were spent on draws for looking at
         self.drawn = False
         self.override: bool | None = None  # True for a draw and False for the mean, whatever the mode
+        self.blocks = 0  # open ones that have set `override`, which a pass may outlast
+        # For code that reads the weights unannounced: the draw is in their own memory all through training.
+        self.in_place = False
         self.gradient_was_drawn: bool | None = None  # None until there has been a backward pass
+        self.last_saw_draw = False
         self.released = False
-        self._versions: list[int] = []
+        self._moved = False  # whether a step was taken since the module last showed the mean
+        self._mean_in_a_graph = self._differentiated = False
+        self._in_place_for_now = False  # until a gradient comes from an ordinary backward pass again
+        self._first_node = self._steps = 0
+        self._reads = EarlyReads()
+        self._holders: list[Holder] = []
         self._modules: list[nn.Module] = []
         self._gradient_hooks: list[Any] = []
+        self._passes = Passes(self._before_backward, self._after_passes)
 
     @property
     def wants_draw(self) -> bool:
         return self.model.training if self.override is None else self.override
 
+    @property
+    def keeps_draw(self) -> bool:
+        """Whether it shows one between passes too."""
+        return self.in_place and self.model.training if self.override is None else self.override
+
     def noise(self, slot: Slot, weights: Tensor, ahead: Ahead) -> jobs.Noise:
         return self.family.noise(weights, self.key, slot.index, self.tick + ahead)
 
-    def draw_job(self, slot: Slot, ahead: int = 0) -> jobs.Draw:
-        weights = slot.weights()
+    def draw_job(self, slot: Slot, weights: Tensor, ahead: int = 0) -> jobs.Draw:
         return jobs.Draw(weights, slot.state["mean"], slot.state["rho"], self.noise(slot, weights, ahead))
 
-    def follow_mode(self, *_hook_arguments: Any) -> None:
-        if self.wants_draw != self.drawn:
-            _outside_compilation(self._swap_over)
+    def settle(self) -> None:
+        """Shows what is due now."""
+        self._show(draw=self.keeps_draw or (self.wants_draw and self._passes.under_way))
 
-    def _swap_over(self) -> None:
-        if self.slots and (sharding := self.slots[0].sharding) is not None:
-            sharding.check_between_passes()
-        (self.hold_mean if self.drawn else self.hold_draw)()
+    def begin_pass(self) -> None:
+        """For a caller that knows when one begins. It lasts until `end_passes`, or the step."""
+        self._show(draw=True)
+        self._passes.hold(self._first_node)
+
+    def end_passes(self) -> None:
+        self._passes.end_all()
+        self.settle()
 
     def hold_draw(self) -> None:
         self._check_attached()
         if self.drawn:
             self._check_untouched()
             return
-        with torch.inference_mode(False), torch.no_grad():
-            self.read_mean()
-            run([self.draw_job(slot) for slot in self.slots], fused=self._fused)
-            self._publish_draw()
+        if self._mean_in_a_graph:
+            self._outdate_graphs()
+        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            self._make_draw()
+        self._first_node = torch.autograd._get_sequence_nr()
+        self.drawn = self.last_saw_draw = True
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
     def hold_mean(self, *_hook_arguments: Any) -> None:
         if self.drawn:
             self._check_untouched()
-            self._write_mean(self.slots)
+            self._show_mean(self._holders)
 
     def read_mean(self) -> None:
         """Brings the state's mean up to date."""
-        for slot in self.slots:
-            weights = slot.weights()
+        for holder in self._holders:
             if self.drawn or self.released:
-                continue
-            if "master" in slot.state:
-                # After a resume this copy may hold a draw, and the parameter only a rounded mean.
-                weights.copy_(slot.state["mean"])
-            slot.state["mean"].copy_(slot.read().detach())
+                holder.slot.weights()
+            else:
+                holder.read_mean(share=not self.in_place)
 
-    def move_on(self) -> None:
-        """The next draw will be a fresh one."""
+    def drop_draw(self) -> None:
+        """Leaves the mean in the module and in all of the state."""
         self.hold_mean()
-        self.tick += 1
-        self.gradient_was_drawn = None
+        self.read_mean()
+        for holder in self._holders:
+            if (master := holder.slot.state.get("master")) is not None:
+                master.copy_(holder.slot.state["mean"])
+            holder.version = None
+
+    def stay_in_place(self) -> None:
+        self.hold_mean()
+        self.in_place, self._in_place_for_now = True, False
+
+    def before_step(self) -> dict[Slot, Tensor]:
+        """Shows the draw at which the gradient was taken, unless it can give it as it lies in the buffers."""
+        self._passes.end_all()
+        if not self.in_place:
+            self._check_reads()
+        elif self._in_place_for_now and self.gradient_was_drawn:
+            self.hold_mean()
+            self.in_place = self._in_place_for_now = False
+        at_rest = self.gradient_was_drawn and not (self.drawn or self.keeps_draw or self.released)
+        if at_rest and all(holder.is_laid_out and not holder.is_touched for holder in self._holders):
+            return {holder.slot: holder.draw for holder in self._holders}
+        self.hold_draw()
+        return {}
+
+    def move_on(self, ticks: int = 1) -> None:
+        """The next draw will be another."""
+        self.hold_mean()
+        self._outdate_graphs()
+        self._advance(ticks)
 
     @contextlib.contextmanager
     def fresh_draw(self) -> Iterator[None]:
@@ -114,44 +160,169 @@ class WeightSwap:
     def undo_detours(self) -> None:
         """Replicas must train on one draw, though only one of them may have looked at others."""
         if self.detours:
-            self.hold_mean()
-            self.tick, self.detours = self.tick - self.detours, 0
+            self.move_on(-self.detours)
+            self.detours = 0
 
-    def note_next_draw(self) -> None:
-        """After a kernel has written the next draw."""
-        self.tick, self.detours = self.tick + 1, 0
-        self.gradient_was_drawn = None
-        self._publish_draw()
-        self.follow_mode()
+    def note_step(self) -> None:
+        """After a kernel has used the draw up. It has written the next one if `keeps_draw`."""
+        self._advance(1)
+        self.detours, self._moved, self._steps = 0, self.drawn, self._steps + 1
+        if self.keeps_draw:
+            for slot in self.slots:
+                slot.write()
+        elif self.drawn:
+            self._show_mean(self._holders)
+        announce(self.slots)
+        if self.drawn:
+            self._note_versions()
 
     def add(self, slots: list[Slot]) -> None:
         self._check_attached()
         self.hold_mean()
         self._detach()
         self.slots += slots
+        self._holders += map(Holder, slots)
+        for holder in self._holders:
+            holder.version = None
         self._attach()
 
-    @torch.no_grad()
     def release(self) -> None:
-        if self.drawn:
-            # A tensor that someone has written to since is theirs now.
-            pairs = zip(self.slots, self._versions, strict=True)
-            self._write_mean([slot for slot, version in pairs if slot.parameter._version == version])
-        else:
-            self.read_mean()
+        if self.released:
+            return
+        self._passes.forget()
         self._detach()
+        # A tensor that someone has written to since the draw is theirs now.
+        ours = [holder for holder in self._holders if not (self.drawn and holder.is_touched)]
+        if self.drawn:
+            self._show_mean(ours)
+        for holder in ours:
+            holder.read_mean(share=False)
         self.released = True
 
-    def _write_mean(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            slot.weights().detach().copy_(slot.state["mean"])
-        publish(slots)
-        self.drawn = False
+    def _show(self, *, draw: bool) -> None:
+        if draw == self.drawn or self.released:
+            return
+        if self.slots and (sharding := self.slots[0].sharding) is not None:
+            sharding.check_between_passes()
+        (self.hold_draw if draw else self.hold_mean)()
 
-    def _publish_draw(self) -> None:
-        publish(self.slots)
-        self.drawn = True
-        self._versions = [slot.parameter._version for slot in self.slots]
+    def _make_draw(self) -> None:
+        shown = []
+        try:
+            for holder in self._holders:
+                holder.make_room(share=not self.in_place)
+                shown.append(holder)
+            # Only while a gradient waits is the last draw used again, since a write through .data is unseen.
+            due = [
+                holder
+                for holder in shown
+                if not (self.gradient_was_drawn and holder.points_away) or holder.is_touched
+            ]
+            if due:
+                run([self.draw_job(holder.slot, holder.draw) for holder in due], fused=self._fused)
+        except BaseException:
+            self._show_mean(shown)
+            raise
+        for holder in due:
+            holder.slot.write()
+        announce([holder.slot for holder in shown if not holder.points_away])
+        self._note_versions()
+
+    def _show_mean(self, holders: list[Holder]) -> None:
+        self.drawn, moved, self._moved = False, self._moved, False
+        with torch.inference_mode(False), torch._C._DisableFuncTorch():
+            announce([holder.slot for holder in holders if holder.show_mean(moved=moved)])
+
+    def _note_versions(self) -> None:
+        for holder in self._holders:
+            holder.version = holder.slot.parameter._version
+
+    def _advance(self, ticks: int) -> None:
+        self._passes.forget()
+        self.tick += ticks
+        self.gradient_was_drawn, self._differentiated = None, False
+
+    def _outdate_graphs(self) -> None:
+        """Has autograd refuse the graphs made so far, which would now read other weights than they saw."""
+        torch.autograd.graph.increment_version([slot.parameter for slot in self.slots])
+        self._mean_in_a_graph = False
+
+    def _before_call(self, module: nn.Module, _arguments: Any) -> None:
+        # In the cases that return early a compiled graph does not break.
+        outermost, wants_draw = self._passes.outermost, self.wants_draw
+        if wants_draw == self.drawn:
+            if outermost is not None and module is not outermost:
+                return
+            if self.override is not None and (not self.blocks or torch.compiler.is_compiling()):
+                return
+            if not (wants_draw or self.last_saw_draw) and (
+                self._mean_in_a_graph or not torch.is_grad_enabled()
+            ):
+                return
+        outside_compilation(self._enter, module)
+
+    def _enter(self, module: nn.Module) -> None:
+        if self.drawn and backward_id() >= 0:  # a checkpoint is running its part again
+            return
+        if getattr(module, "_is_replica", False) and not self.in_place:
+            self.stay_in_place()  # DataParallel copies the weights before it calls any module
+        self._show(draw=self.wants_draw)
+        if not self.drawn:
+            self.last_saw_draw = False
+            self._mean_in_a_graph |= torch.is_grad_enabled()
+        elif self._passes.outermost in (None, module):
+            self._passes.enter(module, self._first_node)
+
+    def _after_call(self, module: nn.Module, _arguments: Any, outputs: Any) -> None:
+        if module is self._passes.outermost:
+            outside_compilation(self._leave, outputs)
+        elif not torch.compiler.is_compiling():
+            self._passes.mark(outputs)
+
+    def _leave(self, outputs: Any) -> None:
+        # A swap makes FSDP gather the weights again, so all ranks must swap alike, and seldom.
+        self._passes.leave(outputs, follow=not (self.slots and self.slots[0].sharding))
+
+    def _before_backward(self, first_node: int, is_first_call: bool) -> None:
+        self._show(draw=True)
+        self._differentiated = True
+        # Walking the graph costs, so it is done ever more seldom.
+        if self._steps.bit_count() <= 1 and not self.keeps_draw:
+            self._reads.look_upstream(first_node, is_first_call=is_first_call)
+
+    def _check_reads(self) -> None:
+        """Weights that are read unannounced must show the draw all through training."""
+        reads = self._reads
+        reads.reset()
+        if reads.early and (early := [slot for slot in self.slots if id(slot.parameter) in reads.early]):
+            self.stay_in_place()
+            warnings.warn(
+                f"The loss reads {early[0].label!r} before it calls any module, so from now on the model "
+                "holds a draw between steps while it is in training mode. To have it hold the mean, run the "
+                "forward and backward passes inside `with optimizer.sampled():`.",
+                DitherWarning,
+                stacklevel=2,
+            )
+            return
+        reads.early.clear()
+        # An assigned gradient may come from other tensors that share the parameters' memory.
+        is_assigned = self.gradient_was_drawn is None and not self.keeps_draw
+        if is_assigned and not (
+            self._differentiated and any(id(slot.parameter) in reads.reached for slot in self.slots)
+        ):
+            self.stay_in_place()
+            self._in_place_for_now = True
+
+    def _after_passes(self) -> None:
+        # This may run in a finalizer, where an error would be lost. The next look at the weights raises it.
+        if self.drawn and not self.keeps_draw and not any(holder.is_touched for holder in self._holders):
+            self._show_mean(self._holders)
+
+    def _mode_was_set(self) -> None:
+        if self.override is None and not self.model.training:
+            self.end_passes()
+        elif self._reads.early:
+            self.settle()
 
     def _check_attached(self) -> None:
         if self.released:
@@ -161,13 +332,14 @@ class WeightSwap:
             )
 
     def _check_untouched(self) -> None:
-        for slot, version in zip(self.slots, self._versions, strict=True):
-            if slot.parameter._version != version:
-                self._write_mean(self.slots)
+        for holder in self._holders:
+            if holder.is_touched:
+                self._passes.forget()
+                self._show_mean(self._holders)
                 raise StateError(
-                    f"{slot.label!r} was written to while it held a draw, so the change cannot reach the "
-                    "posterior. The mean has been put back. Edit weights inside `with optimizer.mean():`, "
-                    "and give each parameter to one optimizer only."
+                    f"{holder.slot.label!r} was written to while it held a draw, so the change cannot reach "
+                    "the posterior. The mean has been put back. Edit weights after step() or inside `with "
+                    "optimizer.mean():`, and give each parameter to one optimizer only."
                 )
 
     def _attach(self) -> None:
@@ -180,12 +352,15 @@ class WeightSwap:
                 self._detach()
                 raise InputError("Bayes by Backprop needs hooks, which a TorchScript module cannot take.")
             handles = [
-                module.register_forward_pre_hook(Hook(self.follow_mode), prepend=True),
+                module.register_forward_pre_hook(Hook(self._before_call), prepend=True),
+                module.register_forward_hook(Hook(self._after_call), always_call=True),
                 module.register_state_dict_post_hook(Hook(self._give_mean)),
                 module.register_load_state_dict_pre_hook(Hook(self.hold_mean)),
             ]
             PlainCopies.install(module, self.hold_mean, handles)
             self._modules.append(module)
+        if self._modules:
+            ModeWatch.install(self.model, self._mode_was_set)
         # Weakly, since the garbage collector cannot see a cycle that runs through a tensor's hook.
         note_gradient = functools.partial(_note_gradient, weakref.ref(self))
         self._gradient_hooks = [
@@ -198,6 +373,8 @@ class WeightSwap:
     def _detach(self) -> None:
         for module in self._modules:
             PlainCopies.uninstall(module, self.hold_mean)
+        if self._modules:
+            ModeWatch.uninstall(self.model, self._mode_was_set)
         for handle in self._gradient_hooks:
             handle.remove()
         self._modules, self._gradient_hooks = [], []
@@ -218,15 +395,15 @@ class WeightSwap:
             state_dict[prefix + name] = slot.like_parameter(slot.state["mean"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_modules": [], "_gradient_hooks": []}
+        return vars(self) | {"_modules": [], "_gradient_hooks": [], "_passes": None, "_reads": EarlyReads()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _passes=Passes(self._before_backward, self._after_passes))
 
 
-def _note_gradient(reference: "weakref.ref[WeightSwap]", _parameter: Tensor) -> None:
+def _note_gradient(reference: "weakref.ref[WeightSwap]", parameter: Tensor) -> None:
     if (swap := reference()) is not None:
-        swap.gradient_was_drawn = swap.drawn
-
-
-def _outside_compilation(function: Any) -> None:
-    if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
-    function()
+        if swap._reads.is_looking:
+            outside_compilation(swap._reads.note_gradient, parameter)
+        # A penalty on the weights may have a backward pass of its own, after that of the draw.
+        swap.gradient_was_drawn = swap.drawn or bool(swap.gradient_was_drawn and swap.last_saw_draw)

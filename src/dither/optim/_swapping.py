@@ -63,22 +63,30 @@ class SwappingOptimizer(PosteriorOptimizer):
     @contextlib.contextmanager
     def _holding(self, *, draw: bool) -> Iterator[None]:
         swap = self._swap
-        outer, was_drawn = swap.override, swap.drawn
-        swap.override = draw
+        outer, swap.override = swap.override, draw
+        swap.blocks += 1
         try:
-            swap.follow_mode()
+            swap.settle()
             yield
         except BaseException:
             swap.hold_mean()
             raise
         finally:
             swap.override = outer
-        if was_drawn or not swap.wants_draw:
-            swap.follow_mode()
+            swap.blocks -= 1
+        swap.settle()
+
+    def _use_gradient(self) -> None:
+        try:
+            super()._use_gradient()
+        except BaseException:
+            self._swap.end_passes()
+            raise
+        self._swap.settle()
 
     def _gather(self) -> list[Work]:
         swap = self._swap
-        from_draw = swap.drawn if swap.gradient_was_drawn is None else swap.gradient_was_drawn
+        from_draw = swap.last_saw_draw if swap.gradient_was_drawn is None else swap.gradient_was_drawn
         if swap.slots and not (from_draw or swap.released):
             if swap.override is False:
                 cause = "the forward pass ran inside optimizer.mean()"
@@ -90,12 +98,10 @@ class SwappingOptimizer(PosteriorOptimizer):
                 f"This gradient was taken at the mean, not at a draw, which would inflate σ: {cause}. Call "
                 "model.train(), or run the forward and backward passes inside `with optimizer.sampled():`."
             )
-        swap.hold_draw()
-        return super()._gather()
+        return self._gather_at(swap.before_step())
 
     def _settle(self) -> None:
-        self._swap.hold_mean()
-        self._swap.read_mean()
+        self._swap.drop_draw()
 
     def _noise_position(self) -> tuple[int, ...]:
         return self._key, self._swap.tick

@@ -62,6 +62,8 @@ def whole_modules(sharding: Sharding, model: nn.Module, likelihood: Any) -> tupl
 def _own_attributes(module: nn.Module) -> dict[str, Any]:
     attributes = {name: value for name, value in vars(module).items() if not name.startswith(_MARKS)}
     attributes.pop("_compiled_call_impl", None)
+    if _is_foreign(attributes.get("train")):
+        del attributes["train"]
     for name, hooks in attributes.items():
         if name.endswith("_hooks") and isinstance(hooks, dict):
             attributes[name] = type(hooks)(
