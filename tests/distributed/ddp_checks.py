@@ -15,6 +15,7 @@ from distributed.problems import (
     assert_alike,
     assert_holds_the_mean_and_keeps_edits,
     assert_identical,
+    assert_keeps_a_padding_row,
     backward,
     build,
     data,
@@ -92,6 +93,10 @@ def check_a_draw_is_not_broadcast_as_the_mean():
     model(data()[0])
     train_half(optimizer, DDP(model), 5)
     assert_alike(optimizer.posterior(), solved_alone("bbb", 5).posterior())
+
+
+def check_a_padding_row_stays():
+    assert_keeps_a_padding_row(DDP)
 
 
 def check_between_steps_the_model_holds_the_mean():

@@ -14,6 +14,7 @@ from distributed.problems import (
     assert_alike,
     assert_holds_the_mean_and_keeps_edits,
     assert_identical,
+    assert_keeps_a_padding_row,
     backward,
     build,
     data,
@@ -189,6 +190,10 @@ def check_the_draw_and_the_mean_swap_under_gathered_weights():
         backward(optimizer, model, x, y)
         with pytest.raises(StateError, match="at the mean"):
             optimizer.step()
+
+
+def check_a_padding_row_stays():
+    assert_keeps_a_padding_row(shard)
 
 
 def check_between_steps_the_model_holds_the_mean():

@@ -140,3 +140,15 @@ def assert_holds_the_mean_and_keeps_edits(wrapped, local=lambda tensor: tensor):
         for parameter, start in zip(wrapped.parameters(), before, strict=True):
             torch.testing.assert_close(local(parameter.data), start + edits)
             local(parameter.data).add_(1)
+
+
+def assert_keeps_a_padding_row(wrap):
+    """Only the second of two shards has it."""
+    tokens = torch.arange(ROWS) % 5
+    for method, (_, _, steps) in METHODS.items():
+        with seeded(0):
+            model = wrap(nn.Sequential(nn.Embedding(5, 3, padding_idx=3), nn.Linear(3, 1)).double())
+        optimizer = build(method, model)
+        train(optimizer, model, *own_half(tokens, data()[1]), steps)
+        drawn = optimizer.posterior().sample(4)["0.weight"]
+        assert drawn[:, 4].all() and not drawn[:, 3].any()

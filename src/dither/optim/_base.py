@@ -18,7 +18,7 @@ from dither.optim._leap import Loop
 from dither.optim._peers import Peers
 from dither.optim._resuming import ResumableOptimizer
 from dither.optim._screen import OutsideClipping, Work, gradient_norms, unscaled
-from dither.optim._slot import Slot, publish
+from dither.optim._slot import Slot, publish, stand_down
 from dither.optim._stack import StackWatch
 from dither.optim._step_hooks import instrumented_on_demand
 from dither.optim._unsharded import whole_component, whole_modules
@@ -198,7 +198,11 @@ class PosteriorOptimizer(ResumableOptimizer):
             self._skip()
         elif any(slot.parameter.grad is not None for slot in self._slots):
             shared = self._peers.before_gradient()
-            self._step()
+            try:
+                self._step()
+            except BaseException:
+                stand_down(self._slots)
+                raise
             if shared:
                 self._peers.after_shared_step()
         else:
@@ -261,6 +265,10 @@ class PosteriorOptimizer(ResumableOptimizer):
                 _checks.number("lr", group["lr"], at_least=0)
             if self._priors[position].source is not group["prior"]:
                 self._priors[position] = self._bind(group["prior"], slot, slot.state.get("mean", weights))
+            if slot.padding is not None:
+                slot.padding.stand_in(weights)
+                if gradient is not None:
+                    slot.padding.put(gradient, 0.0)  # a tied layer gives the row one
             batch.append(Work(slot, group, weights, gradient, self._priors[position].pull(weights)))
         scale = getattr(self, "grad_scale", None)
         return batch if scale is None else unscaled(batch, scale)

@@ -1,5 +1,6 @@
 """Mean-field variational inference, after Blundell et al. (2015), "Weight uncertainty in neural networks"."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from dither.optim._bound_prior import BoundPrior
 from dither.optim._leap import READINGS, Ahead, Loop, multiples
 from dither.optim._scales import squares_of
 from dither.optim._screen import LARGEST_GRADIENT, Work
-from dither.optim._slot import Slot, totals
+from dither.optim._slot import Slot, stand_down, stand_in, totals
 from dither.optim._swapping import SwappingOptimizer
 from dither.optim._trace import Trace
 from dither.posterior._components import MeanField
@@ -122,9 +123,11 @@ class BayesByBackprop(SwappingOptimizer):
             batch = self._gather()
             self._apply(batch, self._screen(batch)[1], draws=0)
         except BaseException:
+            stand_down(self._slots)
             self._swap.end_passes()
             raise
         self._accumulated += 1
+        stand_down(self._slots)
         self._swap.note_step()
         self.zero_grad()
 
@@ -149,7 +152,8 @@ class BayesByBackprop(SwappingOptimizer):
             slot.buffer("mean")
             slot.buffer("rho", self._init_rho)
             if slot.name in self._start.rho:
-                slot.state["rho"].copy_(slot.take(self._start.rho[slot.name]))
+                rho = slot.take(self._start.rho[slot.name])
+                slot.state["rho"].copy_(rho.nan_to_num(neginf=self._init_rho))
         self._swap.add(random)
 
     def _is_point(self, slot: Slot) -> bool:
@@ -293,9 +297,9 @@ class BayesByBackprop(SwappingOptimizer):
         """With `draws` = 0 the gradients are only added to the sums."""
         prior_scale = self._current_kl_weight() / self._num_data
         kept = self._swap.slots if self._swap.keeps_draw else []
-        queue: list[Any] = [
-            self._swap.draw_job(slot, slot.weights(), 1) for slot in kept if not slot.parameter.requires_grad
-        ]
+        frozen = [slot for slot in kept if not slot.parameter.requires_grad]
+        stand_in(frozen)
+        queue: list[Any] = [self._swap.draw_job(slot, slot.weights(), 1) for slot in frozen]
         for work in batch:
             if "rho" in work.slot.state:
                 queue.append(self._variational_job(work, prior_scale, clip, draws))
@@ -348,12 +352,16 @@ class BayesByBackprop(SwappingOptimizer):
     def _component(self) -> MeanField:
         self._settle()
         random = self._swap.slots
+        rho = {slot.name: slot.state["rho"].clone() for slot in random}
+        for slot in random:
+            if slot.padding is not None:
+                slot.padding.put(rho[slot.name], -math.inf)
         return MeanField(
             fixed=copies(
                 self._values([slot for slot in self._slots if "rho" not in slot.state]) | self._buffers()
             ),
             mean={slot.name: slot.state["mean"].clone() for slot in random},
-            rho={slot.name: slot.state["rho"].clone() for slot in random},
+            rho=rho,
             family=self._swap.family,
         )
 

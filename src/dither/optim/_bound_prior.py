@@ -56,6 +56,8 @@ class BoundPrior:
             state["prior_center"] = torch.full_like(current, center)
         if isinstance(source, priors.Normal) and isinstance(source.std, Mapping):
             std = self._entry("std", source.std)
+            if slot.padding is not None:
+                slot.padding.put(std, 1.0)  # `as_prior()` gives the row none, and any suits its stand-in
             if slot.total(float(not (std > 0).all())):
                 raise InputError(f"The prior's std for {slot.label!r} must be positive throughout.")
             state["prior_precision"] = std.clamp_(min=1e-12).pow_(-2)

@@ -11,6 +11,7 @@ from dither.errors import InputError, StateError
 from dither.optim._adam import adam_defaults
 from dither.optim._agreement import take_first
 from dither.optim._bound_prior import BoundPrior, check_prior
+from dither.optim._padding import Place, padding_mask, padding_places
 from dither.optim._scales import Scales
 from dither.optim._selection import as_groups, select
 from dither.optim._shards import sharding_of
@@ -42,6 +43,7 @@ class GroupedOptimizer(torch.optim.Optimizer):
         self._slots: list[Slot] = []
         self._priors: list[BoundPrior] = []
         self._schedules: dict[int, Schedule] = {}
+        self._first_padding: dict[Slot, Tensor] = {}
 
         groups = [
             group | {"params": select(group.get("params", []), model)} for group in as_groups(params, model)
@@ -100,7 +102,12 @@ class GroupedOptimizer(torch.optim.Optimizer):
                 )
             slots.append(slot)
         release_holders(slot.parameter for slot in slots)
-        self._prune(slots, group["prior"])
+        padded = padding_places(self._model)
+        self._prune(slots, group["prior"], padded)
+        for slot in slots:
+            slot.hold_padding(padded.get(id(slot.parameter), []))
+            if slot.padding is not None:
+                self._first_padding[slot] = slot.padding.take(slot.read())
         bound = [self._bind(group["prior"], slot, slot.read()) for slot in slots]
 
         super().add_param_group(group)
@@ -127,8 +134,13 @@ class GroupedOptimizer(torch.optim.Optimizer):
             chosen = matrices[0] if chosen is True else _checks.one_of("per_input", chosen, matrices)
         return BoundPrior(prior, slot, current, per_input=chosen == slot.label)
 
-    def _prune(self, slots: list[Slot], prior: Any) -> None:
-        zeros = held_at_zero(prior)
+    def _prune(self, slots: list[Slot], prior: Any, padded: dict[int, list[Place]]) -> None:
+        padding = {
+            name: padding_mask(tensor.shape, padded[id(tensor)])
+            for name, tensor in self._named_parameters().items()
+            if id(tensor) in padded
+        }
+        zeros = held_at_zero(prior, padding)
         for slot in slots:
             masks = [self._start.kept[slot.name].mask] if slot.name in self._start.kept else []
             if slot.name in zeros and zeros[slot.name].shape == slot.parameter.shape:
@@ -138,11 +150,13 @@ class GroupedOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _restore_zeros(self, slots: list[Slot]) -> None:
-        """After whole tensors have been written to."""
-        pruned = [slot for slot in slots if slot.kept is not None]
-        for slot in pruned:
-            slot.read()
-        publish(pruned)
+        """After whole tensors have been written to: pruned weights, and padding rows as they first were."""
+        held = [slot for slot in slots if slot.kept is not None or slot.padding is not None]
+        for slot in held:
+            weights = slot.read()
+            if slot.padding is not None:
+                slot.padding.put(weights, self._first_padding[slot])
+        publish(held)
 
     def _learned_scales(self) -> list[Scales]:
         return [

@@ -21,7 +21,7 @@ from dither.optim._drawing import DrawingOptimizer
 from dither.optim._mass import Mass, estimate_mass
 from dither.optim._scales import squares_of
 from dither.optim._screen import Work
-from dither.optim._slot import publish
+from dither.optim._slot import publish, stand_in
 from dither.posterior._components import Draws
 
 _MOST_LEAPFROG_STEPS = 128
@@ -115,6 +115,7 @@ class HMC(DrawingOptimizer):
         if isinstance(error, DitherError) or "position" not in self._chain:
             raise error
         slots = [slot for slot in self._slots if slot.parameter.requires_grad]
+        stand_in(slots)
         _fill([slot.weights() for slot in slots], self._chain["start"][0])
         publish(slots)
         self._nll = math.nan
@@ -177,7 +178,11 @@ class HMC(DrawingOptimizer):
         chain["chances"] = [chain["chances"][0] + chance, chain["chances"][1] + 1]
         if not rise < _DIVERGENT_RISE:
             self._note_divergence("")
+        # A draw is read from the module, which may still hold a rejected proposal.
+        slots = [work.slot for work in batch]
+        publish(slots)
         self._offer_draw(1.0)
+        stand_in(slots)
 
     def _adapt(self, batch: list[Work], chance: float) -> None:
         chain = self._chain

@@ -2,13 +2,14 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dither.errors import DitherWarning, InputError, StateError
+from dither.optim._padding import STAND_IN, Padding, Place, padding_mask
 from dither.optim._shards import Sharding
 from dither.posterior._kept import Kept
 
@@ -39,6 +40,8 @@ class Slot:
         self.label = name.removeprefix("model.")
         self.parameter, self.state = parameter, state
         self.kept: Kept | None = None
+        self.padding: Padding | None = None
+        self._padded: list[Place] = []
         self._layout: Any = None
         if parameter.dtype in _HALF:
             warnings.warn(
@@ -86,6 +89,11 @@ class Slot:
         if self.is_shard:
             raise InputError(f"{self.label!r} is pruned, and a pruned tensor cannot be trained under FSDP2.")
         self.load({"kept": mask})
+
+    def hold_padding(self, places: list[Place]) -> None:
+        self._padded = places
+        if places:
+            self.padding = Padding(self.take(padding_mask(self.parameter.shape, places)), self.state)
 
     def take(self, values: Tensor) -> Tensor:
         """From the parameter's shape to that of `weights()`."""
@@ -182,6 +190,7 @@ class Slot:
             {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
         )
         self.kept = Kept(self.state["kept"].to(self.parameter.device)) if "kept" in state else None
+        self.hold_padding(self._padded)
         self._layout = None
 
     def _kept_part(self, values: Tensor) -> Tensor:
@@ -201,7 +210,7 @@ class Slot:
             dtype = torch.float32 if parameter.dtype in _HALF else parameter.dtype
             self.state["master"] = torch.empty_like(parameter, dtype=dtype).copy_(master)
         for key, value in self.state.items():
-            if isinstance(value, Tensor) and key != "kept":
+            if isinstance(value, Tensor) and key not in ("kept", STAND_IN):
                 self.state[key] = self.like_weights(value)
 
 
@@ -221,8 +230,22 @@ def totals(slots: Sequence[Slot], own: list[float]) -> list[float]:
     return sharding.ranks.total(torch.tensor(parts, dtype=torch.float64)).tolist()
 
 
+def stand_in(slots: Iterable[Slot]) -> None:
+    """Before a rule writes to `weights()`. It lasts until `stand_down` or `publish`."""
+    for slot in slots:
+        if slot.padding is not None:
+            slot.padding.stand_in(slot.weights())
+
+
+def stand_down(slots: Iterable[Slot]) -> None:
+    for slot in slots:
+        if slot.padding is not None:
+            slot.padding.stand_down()
+
+
 def publish(slots: list[Slot]) -> None:
     """To be called after writing to `weights()`."""
+    stand_down(slots)
     for slot in slots:
         slot.write()
     announce(slots)

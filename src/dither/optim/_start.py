@@ -69,8 +69,11 @@ class Start(NamedTuple):
             likelihood.load_state_dict(own, strict=False)
 
 
-def held_at_zero(prior: Any) -> dict[str, torch.Tensor]:
-    """Masks of the weights to which a prior gives no spread about zero, as a pruned `as_prior()` does."""
+def held_at_zero(prior: Any, padding: Values | None = None) -> Values:
+    """Masks of the weights to which a prior gives no spread about zero, as a pruned `as_prior()` does.
+
+    `padding` has masks of weights that have no spread without being pruned.
+    """
     if not (
         isinstance(prior, priors.Normal) and isinstance(prior.std, dict) and isinstance(prior.center, dict)
     ):
@@ -81,5 +84,8 @@ def held_at_zero(prior: Any) -> dict[str, torch.Tensor]:
         for name, (std, center) in pairs.items()
         if isinstance(std, torch.Tensor) and isinstance(center, torch.Tensor) and std.shape == center.shape
     }
+    for name, rows in (padding or {}).items():
+        if name in masks and masks[name].shape == rows.shape:
+            masks[name] &= ~rows.to(masks[name].device)
     # A tensor that lost no weight has a mask too, since it counts towards the fraction pruned.
     return masks if any(mask.any() for mask in masks.values()) else {}

@@ -22,7 +22,7 @@ from dither.optim._holder import Holder
 from dither.optim._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither.optim._leap import Ahead
 from dither.optim._passes import Passes, backward_id
-from dither.optim._slot import Slot, announce
+from dither.optim._slot import Slot, announce, stand_down, stand_in
 from dither.posterior._families import Family
 
 _attached: "weakref.WeakSet[WeightSwap]" = weakref.WeakSet()
@@ -165,6 +165,7 @@ class WeightSwap:
 
     def note_step(self) -> None:
         """After a kernel has used the draw up. It has written the next one if `keeps_draw`."""
+        stand_down(self.slots)
         self._advance(1)
         self.detours, self._moved, self._steps = 0, self.drawn, self._steps + 1
         if self.keeps_draw:
@@ -219,7 +220,7 @@ class WeightSwap:
                 if not (self.gradient_was_drawn and holder.points_away) or holder.is_touched
             ]
             if due:
-                run([self.draw_job(holder.slot, holder.draw) for holder in due], fused=self._fused)
+                self._draw_into(due)
         except BaseException:
             self._show_mean(shown)
             raise
@@ -227,6 +228,13 @@ class WeightSwap:
             holder.slot.write()
         announce([holder.slot for holder in shown if not holder.points_away])
         self._note_versions()
+
+    def _draw_into(self, holders: list[Holder]) -> None:
+        stand_in(holder.slot for holder in holders)
+        try:
+            run([self.draw_job(holder.slot, holder.draw) for holder in holders], fused=self._fused)
+        finally:
+            stand_down(self.slots)
 
     def _show_mean(self, holders: list[Holder]) -> None:
         self.drawn, moved, self._moved = False, self._moved, False
