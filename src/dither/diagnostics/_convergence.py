@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dither.diagnostics._finding import Finding, Tensors, listed, outside
+from dither.diagnostics._finding import BEARABLE_FACTOR, ERRORS, Finding, Tensors, listed, outside
 
 # For a small model, the first of each pair: 400 effective draws put a mean within 0.15 standard deviations.
 _FEWEST_EFFECTIVE = {True: 400, False: 100}
@@ -14,9 +14,10 @@ _FEWEST_STORED = 50
 _HOTTEST, _COLDEST, _CONFIGURATIONAL_FACTOR = 1.3, 0.7, 2.0
 _BALANCED = 0.6, 1.6
 _NOISY = 0.2
-# A network's predictions bear more: a variance that is off by this factor, or a chain that has seen this
-# share of one tensor's variance, or this many steps after burn-in.
-_BEARABLE_FACTOR, _BEARABLE_SHARE, _BEARABLE_STEPS = 2.0, 0.01, 100
+# A network's predictions bear a chain that has seen only this share of one tensor's variance, or only this
+# many steps after burn-in.
+_BEARABLE_SHARE, _BEARABLE_STEPS = 0.01, 100
+_BEARABLE_DESCENT = 0.25  # nats a target
 _LONGER = "Run longer (more epochs)"
 
 
@@ -79,7 +80,7 @@ def temperatures(settings: dict[str, Any], tensors: Tensors) -> Iterator[Finding
         yield _unconverged(
             f"The step is too large, so the chain is too hot and the posterior too wide: the kinetic "
             f"temperature should be {target:g}, and is {listed(hot)}. {lower}.{cause}",
-            spoils_predictions=target and outside(tensors, "kinetic", -math.inf, _BEARABLE_FACTOR * target),
+            spoils_predictions=target and outside(tensors, "kinetic", -math.inf, BEARABLE_FACTOR * target),
         )
     elif wide := outside(tensors, "configurational", -math.inf, _CONFIGURATIONAL_FACTOR * target):
         yield _unconverged(
@@ -90,7 +91,7 @@ def temperatures(settings: dict[str, Any], tensors: Tensors) -> Iterator[Finding
         yield _unconverged(
             f"The chain is too cold, so the posterior is too narrow: the kinetic temperature should be "
             f"{target:g}, and is {listed(cold)}. Lower gradient_variance if you set it, or raise friction.",
-            spoils_predictions=outside(tensors, "kinetic", target / _BEARABLE_FACTOR, math.inf),
+            spoils_predictions=outside(tensors, "kinetic", target / BEARABLE_FACTOR, math.inf),
         )
     if narrow := outside(tensors, "configurational", target / _CONFIGURATIONAL_FACTOR, math.inf):
         raised = "use larger batches" if tuned else "raise lr (or leave it out to have it tuned)"
@@ -101,6 +102,20 @@ def temperatures(settings: dict[str, Any], tensors: Tensors) -> Iterator[Finding
             f"{_LONGER}, or {raised}.",
             spoils_predictions=len(still) == sum("configurational" in row for row in tensors.values()),
         )
+
+
+def descending(settings: dict[str, Any], measured: dict[str, Any] | None) -> list[Finding]:
+    if not measured or "descent" not in measured:
+        return []
+    # At rest, the NLL of N targets wanders by at most sqrt(N/2) nats.
+    wander = max(measured["scatter"], 1 / math.sqrt(2 * settings["num_data"]))
+    if measured["descent"] <= _BEARABLE_DESCENT + ERRORS / 2 * wander:
+        return []
+    text = (
+        f"The chain was still descending when its draws were taken: the late ones fit better than the early "
+        f"ones by {measured['descent']:.2g} nats a target. Run longer, and raise burn_in."
+    )
+    return [_unconverged(text, spoils_predictions=True)]
 
 
 def mixing(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 Tensors = dict[str, dict[str, float]]
 
 ERRORS = 4  # standard errors by which a figure must pass its bound, since there are many figures
+BEARABLE_FACTOR = 2.0  # by which a variance may be off before predictions suffer
 
 
 class Finding(NamedTuple):

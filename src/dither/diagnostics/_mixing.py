@@ -33,6 +33,13 @@ def mixing(predictions: np.ndarray, log_likelihood: np.ndarray) -> dict[str, Any
     return found
 
 
+def descent(log_likelihood: np.ndarray) -> dict[str, float]:
+    """By how much the last third of the draws fits better than the first, and how that third scatters."""
+    third = log_likelihood.shape[1] // 3
+    first, last = log_likelihood[:, :third], log_likelihood[:, -third:]
+    return {"descent": float(last.mean() - first.mean()), "scatter": float(last.std(1).mean())}
+
+
 def _directions(values: np.ndarray) -> np.ndarray | None:
     """The uncorrelated combinations of the values, sorted by how slowly they move; None if there are many."""
     chains, draws, columns = values.shape

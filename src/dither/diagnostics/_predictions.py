@@ -72,7 +72,7 @@ def _is_no_gain(scores: dict[str, Any], *, least: float) -> bool:
 def _to_learn_more(settings: dict[str, Any]) -> str:
     if settings["method"] == "bbb":
         return "If the loss was still falling, run longer or raise lr. If not, lower kl_weight."
-    return "If the loss was still falling, run longer. If not, widen the prior, as with prior=Normal(1.0)."
+    return "If the loss was still falling, run longer. If not, widen the prior."
 
 
 def _slack(scores: dict[str, Any]) -> float:
@@ -81,18 +81,19 @@ def _slack(scores: dict[str, Any]) -> float:
 
 
 def _on_held_out_rows(settings: dict[str, Any], scores: dict[str, Any]) -> Iterator[Finding]:
-    if _is_no_gain(scores, least=0.0):
+    miss, gap = scores.get("coverage", 0.9) - 0.9, scores.get("overconfidence", 0.0)
+    if _is_no_gain(scores, least=0.0) and gap <= _slack(scores):  # overconfidence alone can cost the gain
         yield _unreliable(
             "On held-out data the fit is no better than a constant. Check that the two sets come from the "
             "same source; then use more data."
         )
-    miss, gap = scores.get("coverage", 0.9) - 0.9, scores.get("overconfidence", 0.0)
-    wider = "use a sampler" if settings["method"] in ("map", "bbb") else "add chains"
+    # Under a wide prior that was given, a sampler can do worse than a point.
+    wider = "use a self-tuned sampler with several chains, and leave the prior to it"
     if miss < -_slack(scores) or (miss > _slack(scores) and not scores["counts"]):
-        advice = f"; if it is, {wider}" if miss < 0 else ""
+        advice = wider if miss < 0 else 'allow for outliers with likelihood="student_t"'
         yield _unreliable(
             f"The 90% intervals cover {scores['coverage']:.0%} of the held-out targets. Have the noise level "
-            f'learned, as with likelihood="gaussian"{advice}.'
+            f'learned, as with likelihood="gaussian"; if it is, {advice}.'
         )
     if gap > _slack(scores):
         yield _unreliable(

@@ -7,6 +7,7 @@ from typing import Any
 from dither.diagnostics import _convergence
 from dither.diagnostics._diagnosis import Diagnosis
 from dither.diagnostics._finding import Finding, Tensors
+from dither.diagnostics._loop import loop
 from dither.diagnostics._predictions import predictions
 
 _MOST_CLIPPED = 0.1
@@ -26,7 +27,11 @@ def judge(
     """
     tensors = _pooled([chain.get("tensors", {}) for chain in evidence])
     training, held_out = assessment.get("training"), assessment.get("held_out")
-    findings = list(_target(settings))
+    findings = list(_target(settings, evidence))
+    findings += _convergence.descending(settings, assessment.get("mixing"))
+    # Clipping, or the way down, would pass for a wrong loss.
+    if "gradients" in assessment and not any(one.unreliable for one in findings):
+        findings += loop(settings, evidence[0], tensors, assessment["gradients"], is_small=is_small)
     if settings["method"] == "bbb":
         findings += _convergence.variational(tensors, is_small=is_small, saw_data=bool(training or held_out))
     elif settings["method"] != "map":
@@ -43,13 +48,19 @@ def judge(
     )
 
 
-def _target(settings: dict[str, Any]) -> Iterator[Finding]:
+def _target(settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Iterator[Finding]:
     """Whether the run aimed at the Bayesian posterior at all."""
     if settings["method"] == "map":
         yield Finding("MAP finds the posterior's mode, and says nothing of its spread.")
     elif (clipped := settings.get("clipped_fraction", 0)) > _MOST_CLIPPED:
         yield Finding(
             f"max_grad_norm shortened {clipped:.0%} of the steps, which distorts the posterior. Raise it.",
+            unreliable=True,
+        )
+    if (clipped := max(chain.get("clipped_outside", 0) for chain in evidence)) > _MOST_CLIPPED:
+        yield Finding(
+            f"{clipped:.0%} of the gradients were clipped outside the optimizer, which widens the posterior. "
+            "Remove the clipping, or pass max_grad_norm= to the optimizer instead.",
             unreliable=True,
         )
     for name in ("temperature", "kl_weight"):
@@ -67,7 +78,7 @@ def _measures(
     if settings["method"] == "hmc":
         measures["acceptance"] = _convergence.acceptance(evidence)
     mixing, held_out = assessment.get("mixing", {}), assessment.get("held_out", {})
-    measures |= {key: value for key, value in mixing.items() if key not in ("small", "finite")}
+    measures |= {key: value for key, value in mixing.items() if key not in ("small", "finite", "scatter")}
     return measures | {key: held_out[key] for key in ("coverage", "overconfidence") if key in held_out}
 
 

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from dither import metrics
 from dither.diagnostics import Diagnosis
-from dither.diagnostics._mixing import FEWEST_DRAWS, mixing
+from dither.diagnostics._mixing import FEWEST_DRAWS, descent, mixing
 from dither.diagnostics._verdict import judge
 from dither.errors import InputError
 from dither.likelihoods import Categorical
+from dither.posterior import _gradients
 from dither.posterior._arguments import Batch, cast, spread_rows
 from dither.posterior._data import Source, as_source
 from dither.posterior._headroom import measure_headroom
@@ -38,6 +39,8 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
             held_out = None if validation is None else _read(validation, "validation")
             samples = (None if source is None else source.head(SKILL_ROWS) for source in (training, held_out))
             assessment = assessment | assess(posterior, *samples)
+            if training is not None and assessment.get("training", {}).get("finite", True):
+                assessment |= _of_own_loop(posterior, training)
     evidence = record.get("evidence", [{}] * posterior.num_chains)
     return judge(
         record["settings"], evidence, assessment, draws=posterior.num_draws, is_small=_is_small(posterior)
@@ -51,6 +54,20 @@ def _read(data: Any, name: str) -> Source:
         if str(error).startswith(name):
             raise
         raise InputError(f"In {name}, {error}") from error
+
+
+def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
+    """`fit` takes the loss itself, a point has no spread to spoil, and pruning changes the gradients."""
+    settings = posterior._record["settings"]
+    if "epochs" in settings or settings["method"] == "map" or posterior.pruned_fraction:
+        return {}
+    if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
+        return {}
+    batch = _sample(posterior, source.head(SKILL_ROWS), _gradients.affordable_rows(posterior, source.head(2)))
+    try:
+        return {"gradients": _gradients.measure_gradients(posterior, batch) | {"rows": source.rows}}
+    except (RuntimeError, ValueError) as error:  # a user's likelihood may lack a second derivative
+        return {"gradients": {"error": str(error).partition("\n")[0]}}
 
 
 def _is_small(posterior: "Posterior") -> bool:
@@ -97,10 +114,9 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                 )
                 predictions.append(_some_values(outputs, likelihood))
     shape = len(posterior._components), count
-    return mixing(
-        torch.stack(predictions).double().reshape(*shape, -1).numpy(),
-        torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy(),
-    )
+    by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
+    found = mixing(torch.stack(predictions).double().reshape(*shape, -1).numpy(), by_draw)
+    return found | descent(by_draw * len(y) / y.numel()) if found.get("finite", True) else found
 
 
 def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:

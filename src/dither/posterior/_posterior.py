@@ -224,6 +224,7 @@ class Posterior(Pool):
 
         `fit` has already measured what needs data. After your own loop, pass the training rows as `data`
         and held-out rows as `validation`, in any form that `fit` takes, to have those checks made too.
+        `data` also shows whether the loop's loss and `num_data` were right.
         """
         return diagnose(self, data, validation)
 
