@@ -49,7 +49,8 @@ def _within(bounds: tuple[int, int], count: float) -> int:
 @torch.inference_mode(False)
 def measure_gradients(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     """Of a posterior with one chain. It draws on the global generator."""
-    module = copy_sharing_parameters(posterior._network.module)
+    # Its own copies of the trained weights, which a prediction in inference mode leaves unfit for autograd.
+    module = copy_sharing_parameters(posterior._network.module, posterior._summary[0])
     tensors = prefixed(MODEL, [*module.named_parameters(), *module.named_buffers()])
     trained = {name: tensors[name].requires_grad_() for name in posterior._network.trained}
     set_training_mode(module)
