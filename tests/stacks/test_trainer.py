@@ -421,7 +421,7 @@ def test_a_compiled_model_matches_ones_own_loop(start):
         ("bbb", {"max_grad_norm": 2.0}, "max_grad_norm=2.0 clips"),
         ("tuned_sghmc", {"lr_scheduler_type": "linear"}, "freezes a sampler"),
         ("sgld", {"changes": {"lr": dither.schedules.Polynomial(0.1)}}, "overwrites the schedule"),
-        ("bbb", EVERY_STEP | {"load_best_model_at_end": True}, "not their σ or draws"),
+        ("bbb", EVERY_STEP | {"load_best_model_at_end": True}, "not their spread or draws"),
         ("map", {"gradient_accumulation_steps": 2}, "num_items_in_batch"),
     ],
     ids=["clipping", "threshold", "decay", "schedule", "best", "accumulation"],

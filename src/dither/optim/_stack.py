@@ -199,7 +199,7 @@ def _transformers_hazards(trainer: Any, optimizer: Any) -> list[str]:
     ):
         hazards.append('lr_scheduler_type="linear" takes the step to zero, which freezes a sampler')
     if args.load_best_model_at_end and optimizer._method != "map":
-        hazards.append("load_best_model_at_end loads the best weights, but not their σ or draws")
+        hazards.append("load_best_model_at_end loads the best weights, but not their spread or draws")
     counts_items = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
     if counts_items and args.gradient_accumulation_steps * args.world_size > 1:
         hazards.append(

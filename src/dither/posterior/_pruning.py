@@ -24,14 +24,14 @@ def signal_to_noise(
     if settings["method"] == "map" or inner.size == 1 or settings.get("temperature") == 0:
         cause = "was sampled at temperature 0" if settings.get("temperature") == 0 else "is one point"
         raise StateError(
-            f"This posterior {cause if len(components) == 1 else 'is made of points'}, so it has no σ and "
-            'no signal-to-noise ratio |μ|/σ. Fit with method="bbb", or store more draws of a sampler.'
+            f"This posterior {cause if len(components) == 1 else 'is made of points'}, so it has no spread "
+            'and no signal-to-noise ratio. Fit with method="bbb", or store more draws of a sampler.'
         )
     if len(components) > 1:
         raise StateError(
             f"This posterior pools {len(components)} chains. The same weight plays a different part in each, "
-            "so |μ|/σ across them means nothing. Take one chain, as in posterior.chain(0).prune(...), or "
-            "fit with chains=1."
+            "so a signal-to-noise ratio across them means nothing. Take one chain, as in "
+            "posterior.chain(0).prune(...), or fit with chains=1."
         )
     ratios = {}
     for name in _random(inner, trained):
