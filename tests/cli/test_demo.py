@@ -76,7 +76,7 @@ def test_a_short_run_prints_saves_and_turns_warnings_into_notes(tmp_path, monkey
     output, notes = capsys.readouterr()
     assert min(figures(output, "accuracy")[0]) > 30
     assert re.search(r"Bayes by Backprop: .*KL weight \d", output)
-    assert re.search(r"SGHMC: .*temperature \d", output)
+    assert re.search(r"SGHMC: .*temperature \d.*; not converged", output)
     assert "Note on SGHMC: The run is short." in notes
     assert not [warning for warning in recwarn if warning.category is DitherWarning]
     assert imread(tmp_path / "dither-demo" / "demo.png").std() > 0.05

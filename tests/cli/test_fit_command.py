@@ -37,6 +37,12 @@ def test_it_says_what_it_read_skipped_and_dropped(regression):
     assert dither.load(regression.model).posterior_.settings["num_data"] == 297
 
 
+def test_a_sound_fit_that_has_not_converged_gets_a_note_and_no_warning(regression):
+    diagnosis = dither.load(regression.model).diagnose()
+    assert diagnosis.ok and not diagnosis.converged
+    assert "has not converged" in regression.run.err and "raise the effort" not in regression.run.err
+
+
 def test_held_out_scores_stand_beside_the_baselines(regression, classification):
     output = regression.run.out
     assert "59 held-out rows" in output

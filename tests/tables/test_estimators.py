@@ -191,6 +191,15 @@ def test_a_fit_no_better_than_a_constant_warns(kind):
         kind(**QUICK).fit(np.repeat(NUMBERS, 2, axis=0), np.tile([0, 1], len(NUMBERS)))
 
 
+def test_raising_the_effort_helps_where_it_is_advised():
+    x = np.random.default_rng(0).uniform(-1, 1, (1300, 2))
+    y = np.sin(3 * x[:, 0]) * x[:, 1]
+    with pytest.warns(DitherWarning, match="raise the effort"):
+        hasty = BayesianRegressor(effort=0.01, chains=1, random_state=0).fit(x[:300], y[:300])
+    patient = BayesianRegressor(effort=1, chains=1, random_state=0).fit(x[:300], y[:300])
+    assert patient.score(x[300:], y[300:]) > hasty.score(x[300:], y[300:])
+
+
 @both_kinds
 def test_a_table_with_no_usable_column_warns_and_predicts_one_value(kind):
     with pytest.warns(DitherWarning, match="No column of X can be used"):

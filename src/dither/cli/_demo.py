@@ -78,7 +78,7 @@ def _show(results: "Results") -> None:
             typer.echo(line(f"  {label}", cells))
     typer.echo("\n" + "\n".join(results.findings()) + "\n")
     for method in methods:
-        typer.echo(f"{method.name}: {method.settings}")
+        typer.echo(f"{method.name}: {method.settings}" + ("" if method.converged else "; not converged"))
     for method in methods:
         for caution in method.cautions:
             typer.echo(f"Note on {method.name}: {caution}", err=True)

@@ -31,6 +31,7 @@ class Method:
     confidence: dict[str, Tensor]  # the probability of each guess
     auroc: dict[str, float]  # of the entropy, against the digits
     cautions: list[str]
+    converged: bool
 
     def mean_confidence(self, kind: str) -> float:
         return self.confidence[kind].mean().item()
@@ -104,7 +105,8 @@ def _assess(
         if not issubclass(other.category, DitherWarning):
             warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
     # The verdict is listed point by point, so fit's summary of it would say the same again.
-    verdict = posterior.diagnose().warnings
+    diagnosis = posterior.diagnose()
+    verdict = diagnosis.warnings
     ours = [str(one.message) for one in caught if issubclass(one.category, DitherWarning)]
     cautions = [text for text in ours if not any(point in text for point in verdict)] + verdict
 
@@ -124,6 +126,7 @@ def _assess(
             if kind != DIGITS
         },
         cautions=list(dict.fromkeys(cautions)),
+        converged=diagnosis.converged,
     )
 
 

@@ -95,8 +95,9 @@ class SwappingOptimizer(PosteriorOptimizer):
             else:
                 cause = "the model is in eval mode, as pretrained models are when loaded"
             raise StateError(
-                f"This gradient was taken at the mean, not at a draw, which would inflate the spread: {cause}. "
-                "Call model.train(), or run the forward and backward passes inside `with optimizer.sampled():`."
+                f"This gradient was taken at the mean, not at a draw, which would inflate the spread: "
+                f"{cause}. Call model.train(), or run the forward and backward passes inside "
+                "`with optimizer.sampled():`."
             )
         return self._gather_at(swap.before_step())
 

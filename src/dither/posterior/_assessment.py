@@ -33,7 +33,8 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
     record = posterior._record
     assessment = record.get("assessment", {})
     if data is not None or validation is not None:
-        with torch.random.fork_rng(devices=[]):
+        devices = {one.device for one in posterior._network.module.parameters() if one.is_cuda}
+        with torch.random.fork_rng(devices=devices):
             torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
             training = None if data is None else _read(data, "data")
             held_out = None if validation is None else _read(validation, "validation")
