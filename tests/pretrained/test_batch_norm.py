@@ -1,6 +1,8 @@
 """Each draw is normalised by its own statistics. The reference is a training-mode pass over all the rows."""
 
 import copy
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -61,16 +63,97 @@ def test_a_head_on_stored_features_gets_them_too(x):
     assert_normalised(posterior, model, x)
 
 
-def own_loop(model, x):
-    optimizer = dither.BayesByBackprop(model, num_data=ROWS, init_std=0.3, seed=0)
-    for _ in range(50):
+def trained(model, x, forward=None, steps=3, **options):
+    optimizer = dither.BayesByBackprop(model, num_data=ROWS, init_std=0.3, seed=0, **options)
+    forward = model if forward is None else forward
+    for _ in range(steps):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), x.argmax(1)).backward()
+        nn.functional.cross_entropy(forward(x.clone()), x.argmax(1)).backward()
         optimizer.step()
+    return optimizer
+
+
+def own_loop(model, x):
+    """From an optimizer that has only loaded the run's state, and so has seen no inputs."""
+    state = trained(model, x, steps=50).state_dict()
+    (optimizer := dither.BayesByBackprop(model, num_data=ROWS)).load_state_dict(state)
     return optimizer.posterior("categorical")
 
 
-def test_after_ones_own_loop_shared_statistics_are_wrong_and_it_says_so(x, recwarn):
+class Wrapper(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.net, self.scale = network(), scale
+
+    def forward(self, rows):
+        return self.net[2:](self.net[:2](rows * self.scale))
+
+
+CALLS = {
+    "the model": lambda model: model,
+    "by keyword": lambda model: lambda x: model(rows=x),
+    "a part": lambda model: model.net,
+    "forward": lambda model: model.forward,
+    "overwriting its input": lambda model: lambda x: (model.net(x) + 0, x.data.zero_())[0],
+    "after a look": lambda model: lambda x: (model(x + 9).sum().item(), model(x))[1],
+    "compiled": lambda model: torch.compile(model, backend="eager"),
+}
+
+
+@pytest.mark.filterwarnings("error::dither.errors.DitherWarning")
+@pytest.mark.parametrize("call", CALLS)
+def test_ones_own_loop_gives_each_draw_its_statistics(x, call):
+    torch.compiler.reset()
+    optimizer = trained(model := Wrapper(), x, CALLS[call](model))
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
+    posterior = optimizer.posterior()
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert_normalised(posterior, model, x)
+
+
+def test_so_does_a_whole_compiled_graph(x):
+    torch.compiler.reset()
+    optimizer = dither.BayesByBackprop(model := network(), num_data=ROWS, init_std=0.3)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        with optimizer.sampled():
+            compiled(x).square().mean().backward()
+        optimizer.step()
+    assert_normalised(optimizer.posterior(), model, x)
+
+
+def test_a_call_that_the_whole_model_would_not_repeat_is_not_trusted(x):
+    model = Wrapper(scale=3.0)
+    with pytest.warns(DitherWarning, match="update_batch_norm"):
+        trained(model, x, model.forward).posterior().outputs(x)
+
+
+def test_only_layers_that_the_draw_reaches_in_training_mode_are_measured(x):
+    layers = [nn.BatchNorm1d(3) for _ in range(4)]
+    model = nn.Sequential(layers[0], nn.Linear(3, 3), *layers[1:])
+    layers[3].eval()
+    posterior = trained(model, x, params=["1", "3", "4"]).posterior()
+    assert {name.split(".")[1] for name in posterior._components[0].statistics[0]} == {"2", "3"}
+
+
+def test_synchronised_layers_are_measured_without_other_ranks(x):
+    posterior = own_loop(model := network(), x)
+    posterior._network.module = nn.SyncBatchNorm.convert_sync_batchnorm(posterior._network.module)
+    with mock.patch.object(nn.SyncBatchNorm, "forward", side_effect=AssertionError):
+        updated = posterior.update_batch_norm(x)
+    assert_normalised(updated, model, x)
+
+
+def test_few_rows_are_held_and_none_is_saved(x, tmp_path):
+    optimizer = trained(network(), x, steps=8)
+    assert len(optimizer._swap.calls._batches) == 6
+    (posterior := optimizer.posterior()).save(tmp_path / "file")
+    saved = [pickle.dumps(one) for one in (posterior, optimizer, optimizer.state_dict())]
+    assert x[0].numpy().tobytes() in pickle.dumps(x)
+    assert not any(x[0].numpy().tobytes() in one for one in (*saved, (tmp_path / "file").read_bytes()))
+
+
+def test_without_inputs_shared_statistics_are_wrong_and_it_says_so(x, recwarn):
     shared = own_loop(model := network(), x)
     with pytest.warns(DitherWarning, match="update_batch_norm"):
         error = shared.outputs(x, DRAWS) - reference(shared, model, x)

@@ -23,7 +23,7 @@ from dither.optim._stack import StackWatch
 from dither.optim._step_hooks import instrumented_on_demand
 from dither.optim._unsharded import whole_component, whole_modules
 from dither.optim._wrappers import inner_module
-from dither.posterior._components import Draws, MeanField, Values, wrapped
+from dither.posterior._components import Component, Draws, MeanField, Values, wrapped
 from dither.posterior._network import MODEL, Network
 from dither.posterior._posterior import Posterior
 
@@ -136,7 +136,8 @@ class PosteriorOptimizer(ResumableOptimizer):
                 record = self._sharding.ranks.sent_by(0, record)
         kept = {slot.name: slot.kept for slot in self._slots if slot.kept is not None}
         network = Network(model, {slot.name for slot in self._slots})
-        return Posterior(network, copy.deepcopy(likelihood), [wrapped(component, kept)], record)
+        chain = self._with_statistics(network, wrapped(component, kept))
+        return Posterior(network, copy.deepcopy(likelihood), [chain], record)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Into an optimizer built with the same arguments. Load the model's state as well."""
@@ -162,6 +163,10 @@ class PosteriorOptimizer(ResumableOptimizer):
 
     def _component(self) -> Draws | MeanField:
         raise NotImplementedError
+
+    def _with_statistics(self, network: Network, component: Component) -> Component:
+        """For a method whose running BatchNorm statistics fit none of its draws."""
+        return component
 
     def _evidence(self) -> dict[str, Any]:
         """What `diagnose` should know of the run, as plain data."""

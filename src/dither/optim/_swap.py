@@ -22,7 +22,9 @@ from dither.optim._holder import Holder
 from dither.optim._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither.optim._leap import Ahead
 from dither.optim._passes import Passes, backward_id
+from dither.optim._recent_calls import RecentCalls
 from dither.optim._slot import Slot, announce, stand_down, stand_in
+from dither.posterior._batch_norm import has_batch_norm
 from dither.posterior._families import Family
 
 _attached: "weakref.WeakSet[WeightSwap]" = weakref.WeakSet()
@@ -54,6 +56,7 @@ class WeightSwap:
         self._mean_in_a_graph = self._differentiated = False
         self._in_place_for_now = False  # until a gradient comes from an ordinary backward pass again
         self._first_node = self._steps = 0
+        self.calls: RecentCalls | None = None
         self._reads = EarlyReads()
         self._holders: list[Holder] = []
         self._modules: list[nn.Module] = []
@@ -166,6 +169,8 @@ class WeightSwap:
     def note_step(self) -> None:
         """After a kernel has used the draw up. It has written the next one if `keeps_draw`."""
         stand_down(self.slots)
+        if self.calls is not None:
+            self.calls.keep_pending()
         self._advance(1)
         self.detours, self._moved, self._steps = 0, self.drawn, self._steps + 1
         if self.keeps_draw:
@@ -247,29 +252,36 @@ class WeightSwap:
 
     def _advance(self, ticks: int) -> None:
         self._passes.forget()
+        self._forget_call()
         self.tick += ticks
         self.gradient_was_drawn, self._differentiated = None, False
+
+    def _forget_call(self) -> None:
+        if self.calls is not None:
+            self.calls.pending = None
 
     def _outdate_graphs(self) -> None:
         """Has autograd refuse the graphs made so far, which would now read other weights than they saw."""
         torch.autograd.graph.increment_version([slot.parameter for slot in self.slots])
         self._mean_in_a_graph = False
 
-    def _before_call(self, module: nn.Module, _arguments: Any) -> None:
+    def _before_call(self, module: nn.Module, positional: Any, named: Any) -> None:
         # In the cases that return early a compiled graph does not break.
         outermost, wants_draw = self._passes.outermost, self.wants_draw
         if wants_draw == self.drawn:
             if outermost is not None and module is not outermost:
                 return
             if self.override is not None and (not self.blocks or torch.compiler.is_compiling()):
+                if self.calls is not None and self.blocks and wants_draw:
+                    self.calls.note(module, positional, named)
                 return
             if not (wants_draw or self.last_saw_draw) and (
                 self._mean_in_a_graph or not torch.is_grad_enabled()
             ):
                 return
-        outside_compilation(self._enter, module)
+        outside_compilation(self._enter, module, positional, named)
 
-    def _enter(self, module: nn.Module) -> None:
+    def _enter(self, module: nn.Module, positional: Any, named: Any) -> None:
         if self.drawn and backward_id() >= 0:  # a checkpoint is running its part again
             return
         if getattr(module, "_is_replica", False) and not self.in_place:
@@ -280,6 +292,8 @@ class WeightSwap:
             self._mean_in_a_graph |= torch.is_grad_enabled()
         elif self._passes.outermost in (None, module):
             self._passes.enter(module, self._first_node)
+            if self.calls is not None and not torch._C._are_functorch_transforms_active():
+                self.calls.note(module, positional, named)
 
     def _after_call(self, module: nn.Module, _arguments: Any, outputs: Any) -> None:
         if module is self._passes.outermost:
@@ -322,6 +336,8 @@ class WeightSwap:
             self._in_place_for_now = True
 
     def _after_passes(self) -> None:
+        if not (self._differentiated or self.gradient_was_drawn):
+            self._forget_call()
         # This may run in a finalizer, where an error would be lost. The next look at the weights raises it.
         if self.drawn and not self.keeps_draw and not any(holder.is_touched for holder in self._holders):
             self._show_mean(self._holders)
@@ -360,7 +376,7 @@ class WeightSwap:
                 self._detach()
                 raise InputError("Bayes by Backprop needs hooks, which a TorchScript module cannot take.")
             handles = [
-                module.register_forward_pre_hook(Hook(self._before_call), prepend=True),
+                module.register_forward_pre_hook(Hook(self._before_call), prepend=True, with_kwargs=True),
                 module.register_forward_hook(Hook(self._after_call), always_call=True),
                 module.register_state_dict_post_hook(Hook(self._give_mean)),
                 module.register_load_state_dict_pre_hook(Hook(self.hold_mean)),
@@ -369,6 +385,8 @@ class WeightSwap:
             self._modules.append(module)
         if self._modules:
             ModeWatch.install(self.model, self._mode_was_set)
+        if self.calls is None and has_batch_norm(self.model):
+            self.calls = RecentCalls(self.model)
         # Weakly, since the garbage collector cannot see a cycle that runs through a tensor's hook.
         note_gradient = functools.partial(_note_gradient, weakref.ref(self))
         self._gradient_hooks = [
@@ -403,7 +421,8 @@ class WeightSwap:
             state_dict[prefix + name] = slot.like_parameter(slot.state["mean"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_modules": [], "_gradient_hooks": [], "_passes": None, "_reads": EarlyReads()}
+        unattached = {"_modules": [], "_gradient_hooks": [], "_passes": None, "_reads": EarlyReads()}
+        return vars(self) | unattached | {"calls": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _passes=Passes(self._before_backward, self._after_passes))

@@ -12,7 +12,9 @@ from dither.optim._base import PosteriorOptimizer
 from dither.optim._screen import Work
 from dither.optim._swap import WeightSwap
 from dither.optim._wrappers import inner_module
+from dither.posterior._components import Component
 from dither.posterior._families import Family
+from dither.posterior._network import Network
 
 
 class SwappingOptimizer(PosteriorOptimizer):
@@ -103,6 +105,10 @@ class SwappingOptimizer(PosteriorOptimizer):
 
     def _settle(self) -> None:
         self._swap.drop_draw()
+
+    def _with_statistics(self, network: Network, component: Component) -> Component:
+        calls = self._swap.calls
+        return component if calls is None else calls.with_statistics(network, component)
 
     def _noise_position(self) -> tuple[int, ...]:
         return self._key, self._swap.tick

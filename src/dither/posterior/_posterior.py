@@ -120,8 +120,8 @@ class Posterior(Pool):
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
 
-        `x` is a few hundred training inputs. `fit` does this itself, so it is for use after your own loop,
-        and after pruning. Frozen layers keep their statistics.
+        `x` is a few hundred training inputs. `fit` and `BayesByBackprop.posterior` do this themselves, so it
+        is mainly for use after pruning. Frozen layers keep their statistics.
         """
         components = _batch_norm.updated(self._network, self._components, x, batch_size)
         return Posterior(self._network, self._likelihood, components, self._record)
