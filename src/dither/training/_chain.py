@@ -192,6 +192,9 @@ class Chain:
         self._set_mode(training=True)
 
     def _set_mode(self, *, training: bool) -> None:
+        if isinstance(self.optimizer, BayesByBackprop):
+            # Nobody else looks at this module, so it may keep a draw between steps, which is faster.
+            self.optimizer._swap.override = training
         # HMC compares energies, so dropout must not change them from one pass to the next.
         if training and not isinstance(self.optimizer, HMC):
             set_training_mode(self.module, self._resting)

@@ -40,7 +40,8 @@ class Rescaling:
         learned = [
             scales
             for scales in sampler._learned_scales()
-            if scales.slot.parameter.ndim > 1 and not scales._per_input and scales.slot.kept is None
+            if scales.slot.parameter.ndim > 1 and not scales._per_input
+            if scales.slot.kept is None and scales.slot.padding is None
         ]
         rng = generator(sampler)
         for scales in learned * (_MOVES_BETWEEN_WINDOWS if sampler.steps < sampler._burn_in else 1):
