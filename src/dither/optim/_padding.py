@@ -80,7 +80,7 @@ def _places(module: nn.Module) -> Iterator[tuple[Tensor, Place]]:
     # peft's adapter looks its tokens up in the transpose of a matrix, with the base layer's padding_idx.
     adapters = getattr(module, "lora_embedding_A", None)
     base = getattr(module, "base_layer", module) if adapters else module
-    position = getattr(base, "padding_idx", None)
+    position: Any = getattr(base, "padding_idx", None)
     if not hasattr(position, "__index__"):
         return
     tables = adapters.values() if adapters else [module._parameters.get("weight")]

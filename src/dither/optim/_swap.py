@@ -421,8 +421,8 @@ class WeightSwap:
             state_dict[prefix + name] = slot.like_parameter(slot.state["mean"])
 
     def __getstate__(self) -> dict[str, Any]:
-        unattached = {"_modules": [], "_gradient_hooks": [], "_passes": None, "_reads": EarlyReads()}
-        return vars(self) | unattached | {"calls": None}
+        unattached: dict[str, Any] = {"_modules": [], "_gradient_hooks": [], "_passes": None}
+        return vars(self) | unattached | {"_reads": EarlyReads(), "calls": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _passes=Passes(self._before_backward, self._after_passes))
