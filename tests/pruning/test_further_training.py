@@ -197,3 +197,13 @@ def test_a_learned_scale_is_that_of_the_kept_weights(per_input):
     train(optimizer, lambda: 0 * model.weight.sum())
     scales = torch.tensor(optimizer.posterior().settings["prior_scales"]["weight"])
     assert ((scales / 3 - 1).abs() < 4.5 / (2 * (kept if per_input else kept.sum())).sqrt()).all()
+
+
+def test_hmc_stores_the_old_state_when_it_rejects_a_proposal(problem):
+    model, x, y = problem
+    settings = {"likelihood": "categorical", "epochs": 1000, "chains": 1, "seed": 0, "progress": False}
+    start = mean_field(model).prune(0.6)
+    posterior = dither.fit(model, (x, y), method="hmc", start=start, leapfrog_steps=2, **settings)
+    drawn = posterior.sample(None)["0.weight"].flatten(1)
+    # It aims to reject a fifth of some hundred proposals.
+    assert (drawn[1:] == drawn[:-1]).all(1).any()
