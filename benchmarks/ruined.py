@@ -62,7 +62,7 @@ _MAP, _BBB = {"method": "map"}, {"method": "bbb"}
 _DEFAULT = {"method": "sghmc", "prior": None, "chains": 4}
 RUINS = [
     Ruin("summed loss", line, variational, {"loss": "sum"}, _NLL, {"loss": "nll"}),
-    Ruin("summed loss, network", blobs, sampler, {"loss": "sum"}, _NLL, {"loss": "nll"}),
+    Ruin("summed loss, network", partial(blobs, 80), sampler, {"loss": "sum"}, _NLL, {"loss": "nll"}),
     Ruin("mse_loss, little noise", line, sampler, {"loss": "mse", "batch_size": 320}, _NLL, {"loss": "nll"}),
     Ruin(
         "mse_loss, much noise", partial(line, noise=3.0), variational, {"loss": "mse"}, _NLL, {"loss": "nll"}

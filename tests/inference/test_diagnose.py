@@ -103,8 +103,8 @@ def test_a_variational_fit_that_has_not_converged(start, init_std, expected):
     assert expected in warning
 
 
-def network():
-    return nn.Sequential(nn.Linear(3, 30), nn.Tanh(), nn.Linear(30, 1))
+def network(outputs=1):
+    return nn.Sequential(nn.Linear(3, 30), nn.Tanh(), nn.Linear(30, outputs))
 
 
 @pytest.mark.filterwarnings("error::dither.errors.DitherWarning")
@@ -113,6 +113,12 @@ def test_a_network_can_be_ok_without_having_converged(method):
     diagnosis = fit(rows(200), network(), method=method, epochs=600, validation=rows(500)).diagnose()
     assert diagnosis.ok and not diagnosis.converged
     assert "Not converged" in str(diagnosis) and "too short" in str(diagnosis)
+
+
+@pytest.mark.parametrize(("likelihood", "outputs"), [("gaussian", 1), ("heteroscedastic", 2)])
+def test_a_noise_level_that_is_still_falling_on_exact_data_is_only_noted(likelihood, outputs):
+    diagnosis = fit(rows(200, noise=0.0), network(outputs), likelihood=likelihood, epochs=3000).diagnose()
+    assert diagnosis.ok and any("still descending" in note for note in diagnosis.notes)
 
 
 def test_a_small_model_is_not_ok_until_it_has_converged():
@@ -128,6 +134,14 @@ def test_a_few_rows_that_cannot_show_a_gain_do_not_count_against_a_right_model()
 def test_a_fit_that_has_shrunk_almost_to_a_constant():
     assert says(point(0.02 * SLOPES, likelihoods.Gaussian(2.5)).diagnose(rows(100)), "than a constant")
     assert says(point(0.3 * SLOPES, likelihoods.Gaussian(2.0)).diagnose(rows(500)), "has not learned")
+
+
+def test_an_untrained_network_that_leans_the_right_way_by_chance():
+    x = torch.randn(1000, 3)
+    data = x, (x @ SLOPES > 0).long()
+    for _ in range(30):
+        model = nn.Sequential(nn.Linear(3, 20), nn.ReLU(), nn.Linear(20, 2))
+        assert not dither.MAP(model, num_data=1000).posterior("categorical").diagnose(data).ok
 
 
 class Records(Dataset):

@@ -18,6 +18,7 @@ _NOISY = 0.2
 # many steps after burn-in.
 _BEARABLE_SHARE, _BEARABLE_STEPS = 0.01, 100
 _BEARABLE_DESCENT = 0.25  # nats a target
+_BEARABLE_SHIFT = 0.1
 _LONGER = "Run longer (more epochs)"
 
 
@@ -115,7 +116,9 @@ def descending(settings: dict[str, Any], measured: dict[str, Any] | None) -> lis
         f"The chain was still descending when its draws were taken: the late ones fit better than the early "
         f"ones by {measured['descent']:.2g} nats a target. Run longer, and raise burn_in."
     )
-    return [_unconverged(text, spoils_predictions=True)]
+    # On nearly exact data the noise level keeps falling long after the predictions have come to rest.
+    spoils = measured["shift"] > _BEARABLE_SHIFT
+    return [Finding(text, unreliable=spoils, unconverged=spoils)]
 
 
 def mixing(

@@ -1,5 +1,6 @@
 """R-hat and the effective sample size, of predictions: a network's weights are not identified."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,11 +34,19 @@ def mixing(predictions: np.ndarray, log_likelihood: np.ndarray) -> dict[str, Any
     return found
 
 
-def descent(log_likelihood: np.ndarray) -> dict[str, float]:
-    """By how much the last third of the draws fits better than the first, and how that third scatters."""
+def descent(predictions: np.ndarray, log_likelihood: np.ndarray) -> dict[str, float]:
+    """By how much the last third of the draws fits better than the first, and how that third scatters.
+
+    "shift" is how far the predictions have moved between them, over how much they differ from row to row.
+    """
     third = log_likelihood.shape[1] // 3
     first, last = log_likelihood[:, :third], log_likelihood[:, -third:]
-    return {"descent": float(last.mean() - first.mean()), "scatter": float(last.std(1).mean())}
+    early, late = predictions[:, :third].mean((0, 1)), predictions[:, -third:].mean((0, 1))
+    return {
+        "descent": float(last.mean() - first.mean()),
+        "scatter": float(last.std(1).mean()),
+        "shift": math.sqrt(np.square(late - early).mean() / max(late.var(), 1e-100)),
+    }
 
 
 def _directions(values: np.ndarray) -> np.ndarray | None:

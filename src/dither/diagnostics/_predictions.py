@@ -33,7 +33,9 @@ def _unreliable(text: str) -> Finding:
 
 def _on_training_rows(settings: dict[str, Any], scores: dict[str, Any]) -> Iterator[Finding]:
     # A fit that has shrunk almost to a constant still leans the right way, and so gains a little everywhere.
-    if _is_no_gain(scores, least=max(2 * scores.get("gain_error", 0.0), _headroom(scores) / 3)):
+    # A point that was stopped early on purpose has headroom nearby too, so that counts only here.
+    headroom = max(_headroom(scores), _headroom(scores.get("nearby", {})))
+    if _is_no_gain(scores, least=max(2 * scores.get("gain_error", 0.0), headroom / 3)):
         yield _unreliable(
             "The fit is no better than a constant, even on the training data. Check that the targets belong "
             f"to these rows. {_to_learn_more(settings)}"

@@ -28,9 +28,9 @@ def judge(
     tensors = _pooled([chain.get("tensors", {}) for chain in evidence])
     training, held_out = assessment.get("training"), assessment.get("held_out")
     findings = list(_target(settings, evidence))
-    findings += _convergence.descending(settings, assessment.get("mixing"))
+    findings += (descending := _convergence.descending(settings, assessment.get("mixing")))
     # Clipping, or the way down, would pass for a wrong loss.
-    if "gradients" in assessment and not any(one.unreliable for one in findings):
+    if "gradients" in assessment and not descending and not any(one.unreliable for one in findings):
         findings += loop(settings, evidence[0], tensors, assessment["gradients"], is_small=is_small)
     if settings["method"] == "bbb":
         findings += _convergence.variational(tensors, is_small=is_small, saw_data=bool(training or held_out))
@@ -78,7 +78,9 @@ def _measures(
     if settings["method"] == "hmc":
         measures["acceptance"] = _convergence.acceptance(evidence)
     mixing, held_out = assessment.get("mixing", {}), assessment.get("held_out", {})
-    measures |= {key: value for key, value in mixing.items() if key not in ("small", "finite", "scatter")}
+    measures |= {
+        key: value for key, value in mixing.items() if key not in ("small", "finite", "scatter", "shift")
+    }
     return measures | {key: held_out[key] for key in ("coverage", "overconfidence") if key in held_out}
 
 

@@ -12,11 +12,11 @@ from dither.diagnostics import Diagnosis
 from dither.diagnostics._mixing import FEWEST_DRAWS, descent, mixing
 from dither.diagnostics._verdict import judge
 from dither.errors import InputError
-from dither.likelihoods import Categorical
+from dither.likelihoods import Categorical, Heteroscedastic, HeteroscedasticT
 from dither.posterior import _gradients
 from dither.posterior._arguments import Batch, cast, spread_rows
 from dither.posterior._data import Source, as_source
-from dither.posterior._headroom import measure_headroom
+from dither.posterior._headroom import measure_headroom, nearby
 from dither.posterior._network import LIKELIHOOD, unprefixed
 from dither.posterior._prediction import Classification, Regression
 
@@ -99,7 +99,7 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
     x, y = _sample(posterior, batch, _MIXING_ROWS)
     likelihood = posterior._likelihood_with({})
     own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
-    predictions, log_likelihood = [], []
+    predictions, centers, log_likelihood = [], [], []
     for chain in posterior._components:
         draws = list(chain.sample(count, 0))
         for first in range(0, count, 32):
@@ -114,10 +114,15 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                     0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
                 )
                 predictions.append(_some_values(outputs, likelihood))
+                if isinstance(likelihood, Heteroscedastic | HeteroscedasticT):
+                    centers.append(_some_values(likelihood.distribution(outputs).mean, likelihood))
     shape = len(posterior._components), count
     by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
-    found = mixing(torch.stack(predictions).double().reshape(*shape, -1).numpy(), by_draw)
-    return found | descent(by_draw * len(y) / y.numel()) if found.get("finite", True) else found
+    watched, central = (
+        torch.stack(one).double().reshape(*shape, -1).numpy() for one in (predictions, centers or predictions)
+    )
+    found = mixing(watched, by_draw)
+    return found | descent(central, by_draw * len(y) / y.numel()) if found.get("finite", True) else found
 
 
 def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
@@ -148,6 +153,9 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     if not prediction.outputs.isfinite().all():
         return found | {"finite": False}
     found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
+    if len(prediction.outputs) == 1:
+        outputs = posterior._network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
+        found["nearby"] = measure_headroom(outputs, posterior.likelihood, y)
     if isinstance(prediction, Classification):
         probs, labels = metrics._classes(prediction, y)
         # Each of several yes-or-no labels has its own base rate.

@@ -4,17 +4,34 @@ A run that stopped early, or that its prior holds back, leaves much to gain. A f
 much as its own spread costs it.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from dither.posterior._arguments import cast
+from dither.posterior._components import Values
+
+if TYPE_CHECKING:
+    from dither.posterior._posterior import Posterior
 
 _ROWS_A_DIRECTION = 16
 _FLATTEST = 1e-5  # of the largest curvature; below it lies rounding
 _STEP_LENGTHS = (1.0, 0.5, 0.25, 0.125)
+_NUDGE = 0.01  # of a tensor's typical weight
+
+
+def nearby(posterior: "Posterior", count: int) -> Iterator[Values]:
+    """A point has no draws to give directions, so these stand in for them."""
+    point, generator = next(posterior._draws(1, 0)), torch.Generator().manual_seed(0)
+    weights = {name: point[name] for name in posterior._network.trained}
+    for _ in range(count):
+        yield point | {
+            name: one
+            + _NUDGE * one.square().mean().sqrt() * torch.randn(one.shape, generator=generator).to(one)
+            for name, one in weights.items()
+        }
 
 
 @torch.inference_mode(False)
