@@ -103,8 +103,8 @@ def test_a_variational_fit_that_has_not_converged(start, init_std, expected):
     assert expected in warning
 
 
-def network(outputs=1):
-    return nn.Sequential(nn.Linear(3, 30), nn.Tanh(), nn.Linear(30, outputs))
+def network():
+    return nn.Sequential(nn.Linear(3, 30), nn.Tanh(), nn.Linear(30, 1))
 
 
 @pytest.mark.filterwarnings("error::dither.errors.DitherWarning")
@@ -115,9 +115,8 @@ def test_a_network_can_be_ok_without_having_converged(method):
     assert "Not converged" in str(diagnosis) and "too short" in str(diagnosis)
 
 
-@pytest.mark.parametrize(("likelihood", "outputs"), [("gaussian", 1), ("heteroscedastic", 2)])
-def test_a_noise_level_that_is_still_falling_on_exact_data_is_only_noted(likelihood, outputs):
-    diagnosis = fit(rows(200, noise=0.0), network(outputs), likelihood=likelihood, epochs=3000).diagnose()
+def test_a_noise_level_that_is_still_falling_on_exact_data_is_only_noted():
+    diagnosis = fit(rows(200, noise=0.0), network(), likelihood="gaussian", epochs=3000).diagnose()
     assert diagnosis.ok and any("still descending" in note for note in diagnosis.notes)
 
 

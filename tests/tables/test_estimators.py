@@ -191,6 +191,11 @@ def test_a_fit_no_better_than_a_constant_warns(kind):
         kind(**QUICK).fit(np.repeat(NUMBERS, 2, axis=0), np.tile([0, 1], len(NUMBERS)))
 
 
+def test_an_exact_target_is_ok_though_its_predicted_noise_keeps_falling():
+    x = np.random.default_rng(0).uniform(-1, 1, (200, 3))
+    assert BayesianRegressor(chains=2, random_state=0).fit(x, x[:, 0] * x[:, 1] + x[:, 2]).diagnose().ok
+
+
 def test_raising_the_effort_helps_where_it_is_advised():
     x = np.random.default_rng(0).uniform(-1, 1, (1300, 2))
     y = np.sin(3 * x[:, 0]) * x[:, 1]
