@@ -188,6 +188,19 @@ def test_a_variational_fit_that_has_collapsed():
     assert says(diagnosis, "collapsed to the prior")
 
 
+def test_a_layer_that_the_data_has_no_use_for_spoils_nothing():
+    class WithSpare(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.main, self.spare = nn.Linear(3, 1), nn.Linear(3, 1)
+
+        def forward(self, x):
+            return self.main(x) + 1e-3 * self.spare(x)
+
+    diagnosis = variational(rows(200), steps=600, model=WithSpare()).diagnose()
+    assert diagnosis.ok and any("collapsed" in text for text in diagnosis.unconverged)
+
+
 def test_a_second_batch_that_agrees_with_the_first_is_no_collapse():
     first = variational(rows(2000), steps=600)
     second = variational(rows(20), steps=600, prior=first.as_prior(), start=first)

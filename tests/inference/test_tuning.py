@@ -101,7 +101,7 @@ def test_a_chain_that_blows_up_goes_back_goes_on_and_says_so(kind):
     assert (model() - 1).abs().max() < 5
     diagnosis = optimizer.posterior().diagnose()
     assert diagnosis.measures["divergences"] > 1
-    assert any("diverged" in warning and "'weight'" in warning for warning in diagnosis.warnings)
+    assert any("diverged" in text and "'weight'" in text for text in diagnosis.unconverged)
 
 
 @both_samplers

@@ -201,5 +201,6 @@ def variational(tensors: Tensors, *, is_small: bool, saw_data: bool) -> Iterator
         yield _unconverged(
             f"The fit has collapsed to the prior: no weight of {', '.join(silent[:3])} is even one standard "
             "deviation from the prior's centre. Check num_data; then lower kl_weight, or use a sampler.",
-            spoils_predictions=True,
+            # The data may have no use for a layer, which the predictions then show.
+            spoils_predictions=not saw_data,
         )
