@@ -67,9 +67,11 @@ def measure_gradients(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
         readings += [_read(module, likelihood, half, weights, watched) for half in halves]
 
     gradients, curvatures, squares, by_row = zip(*readings, strict=True)
+    row_square, row_curvature = torch.stack(squares).mean(0).tolist()
+    has_all_rows = len(y) >= posterior._record["settings"]["num_data"]
     found: dict[str, Any] = {
-        # The two agree in the mean. A fit that is nearly exact has far smaller gradients than curvature.
-        "row_square": float(torch.stack(squares).mean(0).max()),
+        # A sample may lack the few rows that are still fitted badly. The curvature then stands in for them.
+        "row_square": row_square if has_all_rows else max(row_square, row_curvature),
         "row_error": _row_error(by_row),
         "weights": sum(map(torch.numel, weights)),
         "tensors": {},
