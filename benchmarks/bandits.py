@@ -1,6 +1,7 @@
 """The default `ThompsonAgent` against the baselines, by expected regret.
 
 python -m benchmarks.bandits               # the full run; results go to --out as they come, so it can resume
+python -m benchmarks.bandits --seeds 20 --agents thompson --problems mushroom
 python -m benchmarks.bandits --time        # only the cost of a decision
 """
 

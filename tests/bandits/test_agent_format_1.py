@@ -20,3 +20,12 @@ def test_a_saved_agent_opens_and_goes_on(name):
     agent.update([0.5, -1.0], 1, 7.0)
     # The networks run in float32, whose rounding differs between processors.
     np.testing.assert_allclose(agent.sample_rewards([1.0, 0.5], 2), EXPECTED[name]["draws"], atol=1e-3)
+
+
+def test_an_agent_with_many_features_keeps_the_network_that_it_was_saved_with(tmp_path):
+    dither.load(FOLDER / "wide.safetensors").save(tmp_path / "again")
+    wanted = json.loads((FOLDER / "wide.json").read_text())
+    for path in (FOLDER / "wide.safetensors", tmp_path / "again"):
+        agent = dither.load(path)
+        agent.update(np.linspace(1, -1, 32), 1, 0.5)
+        np.testing.assert_allclose(agent.sample_rewards(np.linspace(-1, 1, 32), 2), wanted, atol=1e-3)

@@ -62,7 +62,7 @@ class Agent:
         self._check_contexts(rows)
         if self._acts_at_random():
             return int(choices[self._rng.integers(len(choices))])
-        return int(choices[self._values_to_act_on(rows)[0, choices].argmax()])
+        return self._choose(rows[0], choices, self._values_to_act_on(rows)[0])
 
     def update(self, context: Any, action: Any, reward: Any) -> None:
         """Learns from one reward, or from a batch: a row of `context` for each action and reward.
@@ -113,6 +113,9 @@ class Agent:
 
     def _acts_at_random(self) -> bool:
         return False
+
+    def _choose(self, context: np.ndarray, choices: np.ndarray, values: np.ndarray) -> int:
+        return int(choices[values[choices].argmax()])
 
     def _values_to_act_on(self, rows: np.ndarray) -> np.ndarray:
         return self._draw(rows)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
+_WIDEST = {"contexts": np.float64, "actions": np.int64, "rewards": np.float64}
+
 
 class ReplayBuffer:
     """The last `capacity` interactions. It takes memory as it fills."""
@@ -18,6 +20,9 @@ class ReplayBuffer:
         return min(self._added, self._capacity)
 
     def add(self, contexts: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
+        # Categories and pixels fit in half the memory, but a timestamp would lose its seconds.
+        if self._columns[0].dtype == np.float32 and (contexts.astype(np.float32) != contexts).any():
+            self._columns[0] = self._columns[0].astype(np.float64)
         end, kept = self._added + len(actions), min(len(actions), self._capacity)
         if (room := len(self._columns[0])) < min(end, self._capacity):
             more = min(max(2 * room, end), self._capacity) - room
@@ -29,6 +34,26 @@ class ReplayBuffer:
         for column, values in zip(self._columns, (contexts, actions, rewards), strict=True):
             column[places] = values[-kept:]
         self._added = end
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self._columns[1][: len(self)]
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self._columns[2][: len(self)]
+
+    def latest(self, count: int) -> np.ndarray:
+        """The places of at most this many rows."""
+        return np.arange(self._added - min(count, len(self)), self._added) % self._capacity
+
+    def squared_distances(self, places: np.ndarray, context: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """From the contexts at these places, with each feature multiplied by its factor."""
+        offsets = self._columns[0][places]
+        offsets -= context.astype(offsets.dtype)
+        with np.errstate(over="ignore"):  # a wild context is just very far
+            offsets *= factors.astype(offsets.dtype)
+            return np.einsum("ij,ij->i", offsets, offsets).clip(max=1e30).astype(np.float64)
 
     def sample(self, count: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Copies of contexts, actions and rewards, in random order.
@@ -45,8 +70,8 @@ class ReplayBuffer:
 
     def load(self, state: dict[str, Any]) -> None:
         self._added = state["added"]
-        for index, name in enumerate(("contexts", "actions", "rewards")):
+        for index, (name, widest) in enumerate(_WIDEST.items()):
             values, like = state[name].numpy().copy(), self._columns[index]
-            if (values.shape, values.dtype) != ((len(self), *like.shape[1:]), like.dtype):
+            if values.shape != (len(self), *like.shape[1:]) or values.dtype not in (like.dtype, widest):
                 raise ValueError(f"the buffer's {name} are {values.dtype} of shape {values.shape}")
             self._columns[index] = values

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dither.errors import InputError
 
-# Contexts are kept in float32, and the difference of two must fit. A reward's square must fit in float64.
+# Contexts may be kept in float32, and the difference of two must fit. A reward's square must fit in float64.
 _LARGEST = {"context": 1e37, "reward": 1e100}
 _NUMBERS = (numbers.Real, np.bool_, Decimal)
 

@@ -12,7 +12,15 @@ from torch import nn
 from dither.bandits._agent import Agent
 from dither.bandits._buffer import ReplayBuffer
 from dither.bandits._learner import Learner
-from dither.bandits._networks import default_network, default_temperature, own_copy, prior_groups
+from dither.bandits._networks import (
+    default_leak,
+    default_network,
+    default_temperature,
+    own_copy,
+    prior_groups,
+    saved_leak,
+)
+from dither.bandits._retries import Retries
 from dither.bandits._sampling import SamplingLearner
 from dither.bandits._scaling import Scaling
 from dither.bandits._settings import Settings
@@ -69,25 +77,35 @@ class NetworkAgent(Agent):
             compiled=compiled,
         )
         self._buffer = ReplayBuffer(self._num_features, settings.buffer_size)
-        self._scaling = Scaling(self._num_features, contexts=settings.scale_contexts)
+        self._scaling = Scaling(self._num_features, self._num_actions, contexts=settings.scale_contexts)
+        self._retries = Retries(self._buffer, self._scaling, self._rng)
         self._rounds_owed, self._decisions_on_draw = 0.0, 0
-        shape, self._given_model = (self._num_features, self._num_actions), model is not None
-        with torch.inference_mode(False):
-            module = default_network(*shape, self._rng) if model is None else own_copy(model)
-            # Without a sampler's noise, a prior around zero erases the network before there is data to
-            # hold it up, and it never recovers.
-            centered = self._given_model or not settings.is_sampler
-            groups = prior_groups(module, self._num_features, centered=centered) if prior is None else None
-            kind = SamplingLearner if settings.is_sampler else Learner
-            self._learner = kind(module, groups, shape, settings, self._rng)
+        self._given_model, self._leak = model is not None, default_leak(self._num_features)
+        self._learner = self._new_learner(model)
 
     @property
     def compiled(self) -> bool:
         """Whether the agent trains in the compiled loop."""
         return self._learner.compiled
 
+    @torch.inference_mode(False)
+    def _new_learner(self, model: nn.Module | None) -> Learner:
+        settings, shape = self._settings, (self._num_features, self._num_actions)
+        module = default_network(*shape, self._leak, self._rng) if model is None else own_copy(model)
+        # Without a sampler's noise, a prior around zero erases the network before there is data to hold it
+        # up, and it never recovers.
+        centered = self._given_model or not settings.is_sampler
+        groups = prior_groups(module, shape[0], centered=centered) if settings.prior is None else None
+        kind = SamplingLearner if settings.is_sampler else Learner
+        return kind(module, groups, shape, settings, self._rng)
+
     def _acts_at_random(self) -> bool:
         return self.num_data < max(self._settings.warm_up, 1)
+
+    def _choose(self, context: np.ndarray, choices: np.ndarray, values: np.ndarray) -> int:
+        if self._settings.method == "map":
+            return super()._choose(context, choices, values)
+        return self._retries.choose(context, choices, values, self._counts)
 
     def _values_to_act_on(self, rows: np.ndarray) -> np.ndarray:
         # While rewards are late a chain must still move, or every decision would come from one draw.
@@ -120,7 +138,7 @@ class NetworkAgent(Agent):
 
     def _learn(self, rows: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
         self._buffer.add(rows, actions, rewards)
-        self._scaling.add(rows, rewards)
+        self._scaling.add(rows, actions, rewards)
         # As much training as the rows that were kept would have had one by one.
         total, kept = self.num_data, min(len(rows), self._settings.buffer_size)
         self._rounds_owed += sum(1 / self._wait(count + 1) for count in range(total - kept, total))
@@ -135,10 +153,10 @@ class NetworkAgent(Agent):
 
     def _train(self) -> None:
         settings, scaling = self._settings, self._scaling
-        scaling.refresh()
+        scaling.refresh(self._counts)
         contexts, actions, rewards = self._buffer.sample(settings.steps * settings.batch_size, self._rng)
-        scaling.scale_stored(contexts)
-        targets = np.stack([actions, (rewards - scaling.reward_center) / scaling.reward_scale], axis=1)
+        contexts = scaling.scale_stored(contexts)
+        targets = np.stack([actions, scaling.scale_rewards(rewards, self._counts)], axis=1)
         noise_std = settings.noise_std and settings.noise_std / scaling.reward_scale
         self._learner.train(contexts, targets, self._counts, scaling.reward_span, noise_std)
         self._decisions_on_draw = 0
@@ -162,12 +180,19 @@ class NetworkAgent(Agent):
         return super()._arguments() | self._settings.as_arguments()
 
     def _state(self) -> dict[str, Any]:
-        return super()._state() | self._training_state() | {"buffer": self._buffer.state()}
+        history = {"buffer": self._buffer.state(), "retries": self._retries.state()}
+        return super()._state() | self._training_state() | history | {"leak": self._leak}
 
     def _load_state(self, state: dict[str, Any]) -> None:
+        if not self._given_model and (leak := saved_leak(state, self._num_features)) != self._leak:
+            # From the seed again, since a prior may be centred on the starting weights.
+            self._leak, self._rng.bit_generator.state = leak, np.random.PCG64(self._seed).state
+            self._learner = self._new_learner(None)
         super()._load_state(state)
         self._load_training_state(state)
         self._buffer.load(state["buffer"])
+        if "retries" in state:
+            self._retries.load(state["retries"])
 
     def _training_state(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,6 @@
 """The agent's own network, and the default prior and temperature.
 
-The constants were chosen by regret. A saved agent is rebuilt from them, so changing one needs a new format.
+The constants were chosen by regret. A saved agent is rebuilt from them, so one that changes must be saved.
 """
 
 import math
@@ -19,6 +19,8 @@ _WIDTH = 64
 # A gain is a weight's std times the root of its layer's inputs.
 _INIT_GAIN, _FULL_GAIN, _LEAST_GAIN = 0.65, 1.4, 0.8
 _BIAS_STD = 0.5
+# Nearer to linear, a network cannot tell a rare kind of context from its neighbours.
+_MOST_LEAK = 0.2
 
 
 def _sparseness(num_features: int) -> float:
@@ -32,10 +34,20 @@ def default_temperature(num_features: int) -> float:
     return 0.1 + 0.3 * _sparseness(num_features)
 
 
-def default_network(num_features: int, num_actions: int, rng: np.random.Generator) -> nn.Module:
-    """One hidden layer, which is the nearer to linear the more features there are."""
+def default_leak(num_features: int) -> float:
+    """The network bends less where there are many features."""
+    return min(_sparseness(num_features), _MOST_LEAK)
+
+
+def saved_leak(state: dict[str, Any], num_features: int) -> float:
+    """A file that names none was saved with an unbounded one."""
+    return float(state.get("leak", _sparseness(num_features)))
+
+
+def default_network(num_features: int, num_actions: int, leak: float, rng: np.random.Generator) -> nn.Module:
+    """One hidden layer."""
     hidden, last = (_layer(*shape, rng) for shape in ((num_features, _WIDTH), (_WIDTH, num_actions)))
-    return nn.Sequential(hidden, nn.LeakyReLU(_sparseness(num_features)), last)
+    return nn.Sequential(hidden, nn.LeakyReLU(leak), last)
 
 
 def own_copy(model: Any) -> nn.Module:

@@ -13,6 +13,9 @@ from dither.errors import DivergenceError
 
 # The minibatches' noise may add this much to the temperature, on average over the weights.
 _HEAT = 0.1
+# That noise falls in the few directions that move the predictions. In a network with more weights than this,
+# their number is taken to grow as the root.
+_MANY_WEIGHTS = 700
 _WEIGHT_OF_A_PROBE = 0.2
 # A round that multiplies the squared residuals by this much is taken back.
 _BLOW_UP = 20.0
@@ -63,7 +66,8 @@ class SamplingLearner(Learner):
         precision = max(p.strength + p.extra if p.values is None else float(p.values.max()) for p in pulls)
         trace = self._sensitivity * (counts @ self.noise.std**-2) / rows + precision / optimizer.num_data
         weights, friction = sum(map(torch.numel, self._trained)), settings.options.get("friction", 1.0)
-        return min(1.0, _HEAT * weights * 2 * friction * settings.batch_size / rows) / (trace or 1.0)
+        directions = min(weights, math.sqrt(_MANY_WEIGHTS * weights))
+        return min(1.0, _HEAT * directions * 2 * friction * settings.batch_size / rows) / (trace or 1.0)
 
     def _round(self, residuals: np.ndarray, counts: np.ndarray) -> None:
         rate, caution = self._settings.lr or self._rate(counts), self._caution

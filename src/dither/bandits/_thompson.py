@@ -6,7 +6,8 @@ from dither.bandits._network_agent import NetworkAgent
 class ThompsonAgent(NetworkAgent):
     """Takes the action that is best under a draw from the posterior of a network of expected rewards.
 
-    The network predicts rewards less their mean, over their scale, so neither needs any tuning.
+    The network predicts rewards less their mean, over their scale, so neither needs any tuning. Now and then
+    the agent retries an action that it has been passing over, and believes a wild reward only if it recurs.
 
     Args:
         num_features: The length of a context.
