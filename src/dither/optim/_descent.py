@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dither import likelihoods
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._adam import adam_job
@@ -20,8 +21,9 @@ from dither.optim._screen import Work
 _OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
 _UNIT_OF_ZEROS = 0.1
 _RAMP = 0.05
-_PEAK, _SHARE_FOR_TRAINED = 0.04, 0.05
+_PEAK, _SHARE_FOR_TRAINED = 0.04, 0.05  # of a weight's size in a step, and of that
 _STEPS_TO_WARM_UP = 600
+_NOISE_TRAVEL = math.log(4)  # how far a noise level's log may move, where the mode would fit every row
 _NEAR = 0.25  # as a share of the centre's norm
 
 
@@ -34,11 +36,36 @@ def is_cold(step: int, burn_in: int, descent: int) -> bool:
     return step < max(burn_in / 2, descent + _STEPS_TO_WARM_UP)
 
 
-def peak_rate(batch: list[Work]) -> float:
-    """The share of its size by which a weight may move in a step. The first call notes the exceptions."""
+def descent_jobs(
+    batch: list[Work], share: Any, num_data: float, clip: float = 1.0, ahead: Ahead = 0
+) -> list[jobs.Adam]:
+    """At `share` of the peak rate."""
     if any("stays_near" not in work.slot.state for work in batch):
         _note_trained(batch)
-    return _PEAK
+    queue = []
+    for work in batch:
+        state, rate = work.slot.state, share * _PEAK * work.group["lr"]
+        if "descent_rate" in state:
+            lr, growth = share * state["descent_rate"] * work.group["lr"], 0.0
+        else:
+            rate = rate * _SHARE_FOR_TRAINED if state["stays_near"] else rate
+            lr, growth = rate * unit(work), 1 / unit(work)
+        job = adam_job(work, {"lr": lr, **_OPTIONS}, 1 / num_data, clip, ahead)
+        queue.append(job._replace(growth=growth))
+    return queue
+
+
+def slow_the_noise(batch: list[Work], likelihood: Any, num_data: float, steps: int) -> None:
+    """With more weights than rows, the joint mode fits every row and has a noise level of zero.
+
+    A chain tuned in that funnel takes steps too short ever to leave it. Once the chain is warm, its own
+    jitter keeps the level from falling further than the posterior asks.
+    """
+    learns = isinstance(likelihood, likelihoods.Gaussian | likelihoods.StudentT)
+    if learns and sum(work.slot.size for work in batch) > num_data:
+        for work in batch:
+            if any(work.slot.parameter is one for one in likelihood.parameters()):
+                work.slot.state["descent_rate"] = 2 * _NOISE_TRAVEL / steps
 
 
 def _note_trained(batch: list[Work]) -> None:
@@ -79,13 +106,6 @@ def size(work: Work) -> Tensor:
     return work.weights.detach().abs() + unit(work)
 
 
-def descent_job(work: Work, rate: float, prior_scale: float, clip: float, ahead: Ahead = 0) -> jobs.Adam:
-    if work.slot.state.get("stays_near"):
-        rate = rate * _SHARE_FOR_TRAINED
-    job = adam_job(work, {"lr": rate * unit(work), **_OPTIONS}, prior_scale, clip, ahead)
-    return job._replace(growth=1 / unit(work))
-
-
 def forget_descent(work: Work) -> None:
-    for key in ("first", "second", "step"):
+    for key in ("first", "second", "step", "descent_rate"):
         work.slot.state.pop(key, None)

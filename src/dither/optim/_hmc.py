@@ -16,7 +16,7 @@ from dither import _checks
 from dither.errors import DitherError, InputError, StateError
 from dither.kernels import _plain
 from dither.kernels._run import run
-from dither.optim._descent import descent_job, descent_steps, forget_descent, peak_rate, rate_at, size
+from dither.optim._descent import descent_jobs, descent_steps, forget_descent, rate_at, size, slow_the_noise
 from dither.optim._drawing import DrawingOptimizer
 from dither.optim._mass import Mass, estimate_mass
 from dither.optim._scales import squares_of
@@ -128,9 +128,10 @@ class HMC(DrawingOptimizer):
             batch = self._gather()
         if "position" not in self._chain:
             self._screen(batch)
-        if self._steps < descent_steps(self._burn_in):
-            rate = peak_rate(batch) * rate_at(self._steps, descent_steps(self._burn_in))
-            run([descent_job(work, rate, 1 / self._num_data, 1.0) for work in batch])
+        if self._steps < (descent := descent_steps(self._burn_in)):
+            if not self._steps:
+                slow_the_noise(batch, self.likelihood, self._num_data, descent)
+            run(descent_jobs(batch, rate_at(self._steps, descent), self._num_data))
             learned = self._learned_scales()
             for scales, squares in zip(learned, squares_of(learned), strict=True):
                 scales.note_descent(squares, self._num_data)

@@ -14,7 +14,7 @@ from dither.errors import DivergenceError, InputError, StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._base import Schedule
-from dither.optim._descent import descent_job, descent_steps, is_cold, peak_rate, rate_at
+from dither.optim._descent import descent_jobs, descent_steps, is_cold, rate_at, slow_the_noise
 from dither.optim._drawing import EARLY_DRAWS, DrawingOptimizer
 from dither.optim._leap import Ahead
 from dither.optim._recovery import Recovery
@@ -161,8 +161,9 @@ class Sampler(DrawingOptimizer):
     def _descent_jobs(
         self, batch: list[Work], share: float, clip: float, ahead: Ahead = 0
     ) -> list[jobs.Adam]:
-        rate = share * peak_rate(batch)
-        return [descent_job(work, rate * work.group["lr"], 1 / self._num_data, clip, ahead) for work in batch]
+        if self._descending and not self._steps:
+            slow_the_noise(batch, self.likelihood, self._num_data, self._descent_steps)
+        return descent_jobs(batch, share, self._num_data, clip, ahead)
 
     def _tuned_step(self, batch: list[Work], norms: list[float], clip: float) -> None:
         if not self._temperature:
