@@ -9,6 +9,7 @@ from torch import Tensor
 from dither import _checks, metrics
 from dither.posterior._arguments import Arguments, Batch
 from dither.posterior._data import as_source
+from dither.posterior._pool import HowMany
 from dither.posterior._prediction import Classification, Regression
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ def read(validation: Any) -> list[Batch]:
     return sorted(map(_joined, alike.values()), key=lambda batch: -batch[0].rows)
 
 
-def scores(posterior: "Posterior", rows: list[Batch], draws: int | None, seed: int) -> dict[str, float]:
+def scores(posterior: "Posterior", rows: list[Batch], draws: HowMany, seed: int) -> dict[str, float]:
     """The NLL of a row, and the error: its rate, the RMSE, or NaN if there is no point prediction."""
     nll, total, errors = 0.0, sum(x.rows for x, _ in rows), []
     for x, y in rows:

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,16 +22,21 @@ from dither.posterior._splitting import joined, with_row_axis
 from dither.posterior._tracking import is_tracked, outside_transforms, plain
 
 DEFAULT_DRAWS = 32
+HowMany = int | Literal["auto"] | None
 _PREDICTION_STREAM = 1
 
 
 class Pool:
     """The chains count equally, however many draws each has."""
 
-    def __init__(self, network: Network, likelihood: Any, components: list[Component]) -> None:
+    def __init__(
+        self, network: Network, likelihood: Any, components: list[Component], record: dict[str, Any]
+    ) -> None:
         self._network = network
         self._likelihood = likelihood
         self._components = components
+        # Plain data that is saved with the posterior: "settings", and what `fit` adds.
+        self._record = record
         self._gives_logits = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,8 +47,10 @@ class Pool:
         sizes = [component.size for component in self._components]
         return None if None in sizes else sum(size or 0 for size in sizes)
 
-    def _allot(self, draws: int | None) -> list[tuple[Component, int]]:
+    def _allot(self, draws: HowMany) -> list[tuple[Component, int]]:
         """Shares the draws among the chains, as evenly as their sizes allow."""
+        if isinstance(draws, str) and draws == "auto":
+            draws = self._record["settings"].get("draws", DEFAULT_DRAWS)
         wanted = (self._stored_draws or DEFAULT_DRAWS) if draws is None else _checks.count("draws", draws)
         counts = [0] * len(self._components)
         smallest_first = sorted(range(len(counts)), key=lambda index: self._components[index].size or wanted)
@@ -54,7 +61,7 @@ class Pool:
             (component, count) for component, count in zip(self._components, counts, strict=True) if count
         ]
 
-    def _draws(self, draws: int | None, seed: int, *, kept_only: bool = False) -> Iterator[Values]:
+    def _draws(self, draws: HowMany, seed: int, *, kept_only: bool = False) -> Iterator[Values]:
         if isinstance(seed, bool) or not hasattr(seed, "__index__"):
             raise InputError(f"seed must be a whole number, got {seed!r}.")
         for chain, (component, count) in enumerate(self._allot(draws)):
@@ -97,9 +104,7 @@ class Pool:
                 mean[name], std[name] = first.to(like), variance.sqrt().to(like)
         return mean, std
 
-    def _outputs(
-        self, x: Arguments | Batches, draws: int | None, seed: int, batch_size: int | None
-    ) -> Tensor:
+    def _outputs(self, x: Arguments | Batches, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
         """Outputs that the likelihood is to read."""
         outputs, example = self._run(x, draws, seed, batch_size)
         self._settle(example, outputs)
@@ -120,7 +125,7 @@ class Pool:
                 _settling.find_axis(likelihood, network.module, trained, x)
 
     def _run(
-        self, x: Arguments | Batches, draws: int | None, seed: int, batch_size: int | None
+        self, x: Arguments | Batches, draws: HowMany, seed: int, batch_size: int | None
     ) -> tuple[Tensor, Arguments]:
         """The outputs, and some of the inputs."""
         batches = iter([x] if isinstance(x, Arguments) else x)
@@ -142,7 +147,7 @@ class Pool:
             return network.run(drawn, x, batch_size), x
 
     def _run_tracked(
-        self, batches: list[Arguments], draws: int | None, seed: int, batch_size: int | None
+        self, batches: list[Arguments], draws: HowMany, seed: int, batch_size: int | None
     ) -> Tensor:
         """Plain passes, for autograd to follow. It keeps every row's activations, so nothing is split."""
         network, drawn, outputs = self._network, self._draws(draws, seed), []
@@ -161,7 +166,7 @@ class Pool:
         return not self._network.frozen and not any(name.startswith(MODEL) for name in fixed)
 
     def _runnable(
-        self, x: Arguments, draws: int | None, seed: int, *, sparse: bool = True
+        self, x: Arguments, draws: HowMany, seed: int, *, sparse: bool = True
     ) -> tuple[Network, Iterable[Values]]:
         """The network that gives the outputs fastest, and its draws. Without `sparse` it is plain torch."""
         small = None

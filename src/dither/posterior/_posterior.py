@@ -18,8 +18,8 @@ from dither.posterior._arviz import to_datatree
 from dither.posterior._assessment import diagnose
 from dither.posterior._batches import Batches, as_inputs
 from dither.posterior._components import Component, Values, unwrapped
-from dither.posterior._network import LIKELIHOOD, MODEL, Network, unprefixed
-from dither.posterior._pool import DEFAULT_DRAWS, Pool
+from dither.posterior._network import LIKELIHOOD, MODEL, unprefixed
+from dither.posterior._pool import DEFAULT_DRAWS, HowMany, Pool
 from dither.posterior._prediction import predict
 
 _FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
@@ -29,15 +29,9 @@ class Posterior(Pool):
     """A snapshot of a distribution over a module's weights. Later training does not change it.
 
     Get one from `optimizer.posterior()`, `dither.fit` or `dither.load`. Wherever a method takes `draws`,
-    stored draws are picked evenly from the run, at most as many as there are; None takes them all.
+    stored draws are picked evenly from the run, at most as many as there are; None takes them all. "auto" is
+    32, or more where `fit` had few rows for a small model.
     """
-
-    def __init__(
-        self, network: Network, likelihood: Any, components: list[Component], record: dict[str, Any]
-    ) -> None:
-        super().__init__(network, likelihood, components)
-        # Plain data that is saved with the posterior: "settings", and what `fit` adds.
-        self._record = record
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -80,7 +74,7 @@ class Posterior(Pool):
         means = {name: self._moments(LIKELIHOOD + name)[0].to(value) for name, value in values.items()}
         return self._likelihood_with(means)
 
-    def sample(self, draws: int | None = DEFAULT_DRAWS, *, seed: int = 0) -> Values:
+    def sample(self, draws: HowMany = "auto", *, seed: int = 0) -> Values:
         """The weights of each draw on a leading axis, by name. `outputs` uses the same ones."""
         drawn = [
             {name: values[name].clone() for name in self._network.trained}
@@ -88,13 +82,13 @@ class Posterior(Pool):
         ]
         return unprefixed(MODEL, {name: torch.stack([one[name] for one in drawn]) for name in drawn[0]})
 
-    def draw_weights(self, draws: int | None = DEFAULT_DRAWS) -> Tensor:
+    def draw_weights(self, draws: HowMany = "auto") -> Tensor:
         """Each draw's share of an average: equal within a chain, unless its step size changed."""
         chains = [component.shares(count) for component, count in self._allot(draws)]
         return torch.cat(chains) / len(chains)
 
     def outputs(
-        self, x: Any, draws: int | None = DEFAULT_DRAWS, *, seed: int = 0, batch_size: int | None = 1024
+        self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
     ) -> Tensor:
         """The model's raw outputs, with the draws on a leading axis.
 
@@ -106,7 +100,7 @@ class Posterior(Pool):
         return self._run(inputs, draws, seed, batch_size)[0]
 
     def predict(
-        self, x: Any, draws: int | None = DEFAULT_DRAWS, *, seed: int = 0, batch_size: int | None = 1024
+        self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
     ) -> Any:
         """The predictive distribution of each row, with its aleatoric and epistemic parts.
 
@@ -150,7 +144,7 @@ class Posterior(Pool):
         tolerance: float | None = None,
         validation: Any = None,
         metric: str = "nll",
-        draws: int | None = DEFAULT_DRAWS,
+        draws: HowMany = "auto",
         seed: int = 0,
     ) -> "Posterior":
         """A smaller posterior, whose weights with the least |μ|/σ are exactly zero in every draw.
@@ -189,7 +183,7 @@ class Posterior(Pool):
         validation: Any,
         fractions: Iterable[float] = _FRACTIONS,
         *,
-        draws: int | None = DEFAULT_DRAWS,
+        draws: HowMany = "auto",
         seed: int = 0,
     ) -> list[dict[str, float]]:
         """For each `fraction`, the `nll` and the `error` of `prune(fraction)` on held-out rows."""
@@ -203,7 +197,7 @@ class Posterior(Pool):
         self,
         path: _archive.PathLike,
         example: Any,
-        draws: int | None = DEFAULT_DRAWS,
+        draws: HowMany = "auto",
         *,
         seed: int = 0,
         interval: float | None = None,
@@ -302,7 +296,7 @@ class Posterior(Pool):
         return _pruning.signal_to_noise(self._components, self._network.trained, self._record["settings"])
 
     def _trials(
-        self, rows: list[Batch], draws: int | None, seed: int
+        self, rows: list[Batch], draws: HowMany, seed: int
     ) -> tuple[_pruning.Pruner, Callable[[int], dict[str, float]]]:
         """A pruner, and a function that scores it with so many weights removed."""
         self._check_likelihood("Scoring a pruned posterior")
@@ -324,6 +318,6 @@ class Posterior(Pool):
             record["assessment"] = {k: v for k, v in record.get("assessment", {}).items() if k == "mixing"}
         return Posterior(self._network, self._likelihood, [component], record)
 
-    def _predict(self, outputs: Tensor, draws: int | None) -> Any:
+    def _predict(self, outputs: Tensor, draws: HowMany) -> Any:
         likelihoods = [one for chain, count in self._allot(draws) for one in self._likelihoods(chain, count)]
         return predict(outputs, self.draw_weights(draws), likelihoods, self._record.get("target_shape"))

@@ -22,6 +22,7 @@ from dither.posterior._export._pruned import precompute
 from dither.posterior._export._summaries import summary_for
 from dither.posterior._export._tracing import trace, tracing
 from dither.posterior._network import copy_sharing_parameters
+from dither.posterior._pool import HowMany
 
 if TYPE_CHECKING:
     from dither.posterior._posterior import Posterior
@@ -34,7 +35,7 @@ def export(
     posterior: "Posterior",
     path: PathLike,
     example: Any,
-    draws: int | None,
+    draws: HowMany,
     *,
     seed: int = 0,
     interval: float | None = None,

@@ -10,6 +10,7 @@ from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical
 from dither.posterior._arguments import Arguments
 from dither.posterior._export._interval import Interval
+from dither.posterior._pool import HowMany
 from dither.posterior._prediction import Classification, Regression, class_fields, widened
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class _Numbers(Summary):
         }
 
 
-def summary_for(posterior: "Posterior", example: Arguments, draws: int | None, interval: Any) -> Summary:
+def summary_for(posterior: "Posterior", example: Arguments, draws: HowMany, interval: Any) -> Summary:
     """Runs the example through one draw, so that it meets the errors and warnings of `predict`."""
     level = None if interval is None else _checks.number("interval", interval, above=0, below=1)
     weights = posterior.draw_weights(draws)
