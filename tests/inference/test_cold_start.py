@@ -44,3 +44,27 @@ def test_the_floor_ends_with_the_warming_up():
     assert scales[900] == pytest.approx(1.0, rel=0.05) and scales[1100] == pytest.approx(
         0.1, rel=5 * 800**-0.5
     )
+
+
+def test_few_rows_get_more_draws_in_every_method_that_takes_them(tmp_path):
+    (x, y), model = blobs(16), network()
+    posterior = dither.fit(model, (x, y), likelihood="categorical", chains=1, progress=False)
+    posterior.save(tmp_path / "few.safetensors")
+    for one in (posterior, dither.load(tmp_path / "few.safetensors", model)):
+        assert len(one.outputs(x)) == len(one.draw_weights()) == len(one.sample()["0.bias"]) == 256
+        torch.testing.assert_close(one.predict(x).probs, one.outputs(x).softmax(-1).mean(0))
+    assert len(posterior.outputs(x, 32)) == 32
+    many = dither.fit(nn.Linear(40, 4), blobs(400), likelihood="categorical", method="bbb", progress=False)
+    assert len(many.outputs(x)) == 32
+
+
+def test_bayes_by_backprop_is_tempered_where_few_rows_cannot_pay_for_a_network():
+    train, (x, y) = blobs(16), blobs(400)
+    model = nn.Sequential(*network()[:2], nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    settings = {"likelihood": "categorical", "seed": 0, "progress": False}
+    mode = dither.fit(model, train, method="map", **settings)
+    tempered, plain = (dither.fit(model, train, method="bbb", kl_weight=k, **settings) for k in (None, 1.0))
+    assert tempered.settings["kl_weight"] == pytest.approx((16 / 2500) ** 0.5, abs=1e-4)
+    assert plain.settings["kl_weight"] == 1
+    found, wanted = (dither.metrics.accuracy(one.predict(x), y) for one in (tempered, mode))
+    assert wanted > 0.5 and found > (wanted + 0.25) / 2

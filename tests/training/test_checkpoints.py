@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -178,6 +179,60 @@ def test_another_runs_checkpoint_is_neither_resumed_nor_overwritten(path, option
     with pytest.raises(FileError, match=f"another run.*{words}"):
         run(**{"model": network(), "checkpoint": path} | options)
     assert path.read_bytes() == before
+
+
+class Functional(nn.Linear):
+    def __init__(self, activation):
+        super().__init__(3, 1)
+        self.activation = activation
+
+    def forward(self, x):
+        return super().forward(self.activation(x))
+
+
+@pytest.mark.parametrize("wrap", [list, lambda rows: td.DataLoader(rows, 4, shuffle=True)])
+@pytest.mark.parametrize("other", [(X, Y.flip(0)), (X.where(X.max() > X, 0.0), Y)], ids=["y", "x"])
+def test_a_dataset_or_loader_is_compared_by_content(path, wrap, other):
+    run(network(), wrap(ROWS), checkpoint=path)
+    with pytest.raises(FileError, match="data differs"):
+        run(network(), wrap(td.TensorDataset(*other)), checkpoint=path)
+
+
+def test_augmented_inputs_resume_but_not_with_other_labels(path):
+    class Jittered(td.TensorDataset):
+        def __getitem__(self, row):
+            x, y = super().__getitem__(row)
+            return x + random.random(), y
+
+    for _ in range(2):
+        run(network(), Jittered(X, Y), checkpoint=path)
+    with pytest.raises(FileError, match="data differs"):
+        run(network(), Jittered(X, -Y), checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda other: nn.Sequential(nn.Linear(3, 2), nn.GELU() if other else nn.ReLU(), nn.Linear(2, 1)),
+        lambda other: nn.Sequential(nn.Linear(3, 8), nn.LeakyReLU(0.3 if other else 0.01), nn.Linear(8, 1)),
+        lambda other: Functional(torch.sin if other else torch.relu),
+    ],
+    ids=["layer", "setting", "function"],
+)
+def test_another_activation_is_refused_but_other_initial_weights_are_not(path, make):
+    for _ in range(2):
+        run(make(False), checkpoint=path)
+    with pytest.raises(FileError, match="model differs"):
+        run(make(True), checkpoint=path)
+
+
+def test_a_run_resumes_under_the_adjustments_that_it_began_with(assert_same, path):
+    options = {"data": (1e3 * X, 1e4 * Y + 5e4), "prior": None}
+    with pytest.raises(KeyboardInterrupt):
+        run(network(ctrl_c_at(8)), checkpoint=path, **options)
+    resumed = run(network(seed=1), checkpoint=path, **options)
+    assert resumed.settings["standardised"]
+    assert_same(resumed, run(network(), **options))
 
 
 def test_a_file_of_the_wrong_kind_is_refused(path, tmp_path):

@@ -224,7 +224,11 @@ def tied():
     ("make", "options", "cause"),
     [
         (lambda: Own(3, 1), {}, "has a Own"),
-        (lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 1)), {}, "has a Dropout"),
+        (
+            lambda: nn.Sequential(nn.Dropout(), nn.Linear(3, 1)),
+            {"likelihood": dither.likelihoods.Gaussian(std=1.0)},
+            "has a Dropout",
+        ),
         (lambda: nn.Sequential(nn.Linear(3, 1), nn.Tanh()), {}, "does not end in a Linear"),
         (lambda: nn.Sequential(nn.Linear(3, 2), nn.GELU("tanh"), nn.Linear(2, 1)), {}, "has a GELU"),
         (lambda: nn.Sequential(nn.Linear(3, 30_000), nn.Linear(30_000, 1)), {}, "150,001 weights"),

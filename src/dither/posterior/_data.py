@@ -1,6 +1,7 @@
 """The forms that training data comes in, behind one interface."""
 
 import contextlib
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -16,7 +17,7 @@ from dither.posterior._batches import collate, has_targets, split
 from dither.posterior._network import fingerprint
 
 _PADDING, _FEWEST_TO_TELL = -100, 6
-_ROWS_TO_COMPARE = 64
+_ROWS_TO_COMPARE, _BATCHES_TO_READ_TWICE = 64, 16
 _END = object()
 
 
@@ -45,6 +46,31 @@ class Source:
         """What a checkpoint remembers of the data."""
         return f"{self.rows} rows"
 
+    def fingerprints(self) -> tuple[str | None, str | None]:
+        """Of the inputs and of the targets. None if they differ between two readings under one seed."""
+        source, size = self.by_row() or self, _ROWS_TO_COMPARE
+
+        def read(batches: int | None) -> list[tuple[str, str]]:
+            with torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(0)
+                some = itertools.islice(source.batches(size), batches)
+                return [(fingerprint(x.tensors()), fingerprint({"y": y})) for x, y in some]
+
+        whole, again = read(None), read(_BATCHES_TO_READ_TWICE)
+        inputs, targets = (
+            hashlib.sha256("".join(first).encode()).hexdigest() if first[: len(second)] == second else None
+            for first, second in zip(zip(*whole, strict=True), zip(*again, strict=True), strict=True)
+        )
+        return inputs, targets
+
+    def by_row(self) -> "Source | None":
+        """The rows that an epoch visits, if it visits each once and they can be read in any order."""
+        return self
+
+    def subset(self, index: Tensor) -> "Source":
+        """Of a source that can be read by row."""
+        return Tensors(*self._take(index))
+
     def in_memory(self) -> Batch | None:
         """All the rows, if they are plain tensors. Not a copy."""
         return None
@@ -72,6 +98,9 @@ class Tensors(Source):
     def identity(self) -> str:
         return fingerprint(self._x.tensors() | {"y": self._y})
 
+    def fingerprints(self) -> tuple[str | None, str | None]:
+        return fingerprint(self._x.tensors()), fingerprint({"y": self._y})
+
     def in_memory(self) -> Batch | None:
         return self._x, self._y
 
@@ -91,6 +120,9 @@ class _Dataset(Source):
             if len({fingerprint(x.tensors() | {"y": y}) for x, y in pair}) > 1:
                 return None
         return self
+
+    def subset(self, index: Tensor) -> Source:
+        return _Dataset(torch_data.Subset(self._dataset, index.tolist()), self._collate)
 
     def _take(self, index: slice | Tensor) -> Batch:
         rows = range(self.rows)[index] if isinstance(index, slice) else index.tolist()
@@ -127,16 +159,15 @@ class _Loader(Source):
         # From the whole pass, since the first batches of sorted data may all have one label.
         batches = list(itertools.islice(self.batches(rows), 0, None, math.ceil(self.rows / rows)))
         alike = [batch for batch in batches if _layout(batch) == _layout(batches[0])]
-        if len(alike) < len(batches) and (by_row := self._by_row()):
+        if len(alike) < len(batches) and (by_row := self.by_row()):
             return by_row.head(rows)  # padded together
         return Arguments.join([x for x, _ in alike]), torch.cat([y for _, y in alike])
 
     def unchanging(self) -> Source | None:
-        by_row = self._by_row()
+        by_row = self.by_row()
         return by_row and by_row.unchanging()
 
-    def _by_row(self) -> Source | None:
-        """The rows that an epoch visits, if it visits each once and they can be read in any order."""
+    def by_row(self) -> Source | None:
         loader = self._loader
         if loader.batch_sampler is None or isinstance(loader.dataset, torch_data.IterableDataset):
             return None

@@ -10,6 +10,8 @@ from torch.nn.modules.dropout import _DropoutNd
 from dither.posterior._arguments import Arguments
 from dither.posterior._tape import leaves
 
+_RANDOM = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU)
+
 
 def set_training_mode(module: nn.Module, resting: Collection[str] = ()) -> None:
     """Frozen parts stay in eval mode, and so do those named in `resting`."""
@@ -17,6 +19,14 @@ def set_training_mode(module: nn.Module, resting: Collection[str] = ()) -> None:
     for name, part in module.named_modules():
         if name in resting or _trains(part) == {False}:
             part.eval()
+
+
+def switch_off_randomness(module: nn.Module) -> None:
+    """Any class but torch's may call dropout as a function, so only one with statistics goes on training."""
+    for part in module.modules():
+        has_state = any(True for _ in part.buffers(recurse=False)) and not list(part.children())
+        is_steady = type(part).__module__.startswith("torch.nn.") and not isinstance(part, _RANDOM)
+        part.training &= has_state or is_steady
 
 
 def fed_by_frozen(module: nn.Module, x: Arguments) -> list[str]:

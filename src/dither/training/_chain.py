@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from dither.optim._bayes_by_backprop import BayesByBackprop
 from dither.optim._hmc import HMC
 from dither.posterior._arguments import Batch, cast
 from dither.posterior._data import Source
-from dither.posterior._modes import set_training_mode
+from dither.posterior._modes import set_training_mode, switch_off_randomness
 from dither.training._bias_move import BiasMove
 from dither.training._plan import Plan
+from dither.training._problem import Problem
 from dither.training._rescaling import Rescaling
 
 _MOST_REPORTS = 100
@@ -32,14 +33,13 @@ class Chain:
         optimizer: PosteriorOptimizer,
         plan: Plan,
         end: int,
-        resting: Collection[str] = (),
+        problem: Problem,
     ) -> None:
-        """`resting` names layers to keep in eval mode, besides the frozen ones."""
         self.index, self.module, self.optimizer = index, module, optimizer
         self.likelihood: Any = optimizer.likelihood
         self.history: list[dict[str, float]] = []
         self.step, self.end = 0, end
-        self._seed, self._plan, self._resting = seed, plan, resting
+        self._seed, self._plan, self._problem = seed, plan, problem
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
         self._nll_sum, self._nll_rows = 0.0, 0
         self.exact_move: Rescaling | BiasMove | None = None  # made between steps
@@ -197,8 +197,10 @@ class Chain:
             self.optimizer._swap.override = training
         # HMC compares energies, so dropout must not change them from one pass to the next.
         if training and not isinstance(self.optimizer, HMC):
-            set_training_mode(self.module, self._resting)
+            set_training_mode(self.module, self._problem.resting)
         else:
             self.module.eval()
+        if self._problem.without_dropout:
+            switch_off_randomness(self.module)
         if isinstance(self.likelihood, nn.Module):
             self.likelihood.train(training)

@@ -11,6 +11,7 @@ from typing import Any
 
 from dither.errors import FileError
 from dither.posterior import _archive
+from dither.training._identity import differences
 
 # Waiting this many times as long as the last write took keeps checkpoints to about 5% of a run.
 _WORK_TO_WRITE = 20
@@ -24,24 +25,33 @@ class Checkpoint:
             raise FileError(f"checkpoint={str(path)!r} is a folder. Give the name of a file.")
         self.saved: dict[str, Any] | None = _archive.read(path, "checkpoint") if self._path.exists() else None
         self._run: dict[str, Any] = {}
+        self._kept: dict[str, Any] = {}
         self._written, self._cost = time.monotonic(), 0.0
 
-    def belongs_to(self, run: dict[str, Any]) -> None:
-        """Refuses to resume, or to overwrite, the checkpoint of a run with other settings."""
-        self._run = json.loads(json.dumps(run))
-        if self.saved is None:
-            return
-        before = self.saved["run"]
-        differences = [
-            f"{key} differs"
-            if key in ("data", "model")
-            else f"{key} was {before.get(key)}, and is now {self._run.get(key)}"
-            for key in before | self._run
-            if before.get(key) != self._run.get(key)
-        ]
-        if differences:
+    def check_inputs(self, described: dict[str, Any], signature: dict[str, Any]) -> None:
+        """Refuses to resume, or to overwrite, the checkpoint of another model or other data."""
+        self._run, self._kept = json.loads(json.dumps(described)), {"signature": signature}
+        if self.saved is not None:
+            found = [f"{key} differs" for key in self._run if self.saved["run"].get(key) != self._run[key]]
+            self._refuse(found or differences(self.saved.get("signature", {}), signature))
+
+    def check_settings(self, settings: dict[str, Any], adjustments: dict[str, Any]) -> None:
+        """Likewise for that of a run with other settings."""
+        self._run |= json.loads(json.dumps(settings))
+        self._kept["adjustments"] = adjustments
+        before = self._run if self.saved is None else self.saved["run"]
+        self._refuse(
+            [
+                f"{key} was {before.get(key)}, and is now {self._run.get(key)}"
+                for key in before | self._run
+                if before.get(key) != self._run.get(key)
+            ]
+        )
+
+    def _refuse(self, causes: list[str]) -> None:
+        if causes:
             raise FileError(
-                f"{self._path} is the checkpoint of another run: {'; '.join(differences)}. Repeat the first "
+                f"{self._path} is the checkpoint of another run: {'; '.join(causes)}. Repeat the first "
                 "call to resume it, or name another file. To train a finished run further, pass its "
                 "posterior as start=."
             )
@@ -52,7 +62,7 @@ class Checkpoint:
 
     def write(self, state: dict[str, Any]) -> None:
         began = time.monotonic()
-        _archive.write(self._path, "checkpoint", state | {"run": self._run})
+        _archive.write(self._path, "checkpoint", state | self._kept | {"run": self._run})
         self._written = time.monotonic()
         self._cost = self._written - began
 

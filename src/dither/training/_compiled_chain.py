@@ -10,7 +10,7 @@ from torch import Tensor
 from dither.kernels._noise import derive_key
 from dither.posterior._data import Source
 from dither.training._chain import Chain
-from dither.training._dense import layers_of, loss_of
+from dither.training._dense import layers_of, loss_of, with_standardisers
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
 _WORK_A_LEAP = 6e8
@@ -64,9 +64,10 @@ class CompiledChain(Chain):
             with torch.no_grad():
                 self.likelihood.nll(self.module(x), y)
         trained = [slot.parameter for slot in self.optimizer._slots]
-        network = layers_of(self.module), loss_of(self.likelihood)
+        layers, x = with_standardisers(self.module, self._rows[0])
+        key = derive_key(self._seed, _ORDER_STREAM)
         loop = DenseLoop(
-            *network, trained, self._rows, self._plan.batches, derive_key(self._seed, _ORDER_STREAM)
+            layers, loss_of(self.likelihood), trained, (x, self._rows[1]), self._plan.batches, key
         )
         loop.attach_gradients()
         return loop

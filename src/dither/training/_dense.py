@@ -1,6 +1,6 @@
 """Tells whether a fit can use the compiled loop, and describes its network for that."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from dither.kernels._dense_jobs import Layer, Loss
 from dither.optim._bound_prior import is_built_in
 from dither.posterior._data import Source
 from dither.training._plan import Plan
+from dither.training._standardising import Standardiser, attached
 
 # Beyond this a step is mostly matrix products, which torch spreads over the cores.
 MOST_WEIGHTS = 100_000
@@ -42,10 +43,20 @@ def layers_of(module: nn.Module) -> list[Layer]:
 def checked_layers(model: nn.Module, loss: Loss) -> list[Layer]:
     """Raises `NotDense` unless the loop computes what the model does. Call it before adding hooks."""
     layers = layers_of(model)
-    if any(_is_customised(part) for part in model.modules()):
+    own = _standardisers(model)
+    if any(_is_customised(part, own) for part in model.modules()):
         raise NotDense("the model has hooks, or a replaced forward")
     _check_weights(model, layers, loss)
     return layers
+
+
+def with_standardisers(module: nn.Module, x: Tensor) -> tuple[list[Layer], Tensor]:
+    """The layers and inputs that do the work of the standardising hooks, which the loop cannot call."""
+    layers, (entry, exit_) = layers_of(module), _standardisers(module)
+    if exit_:
+        layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *_NO_ACTIVATION)
+        layers.append(Layer(exit_.scale.float().diag(), exit_.shift.float()))
+    return layers, entry.standardised(x) if entry else x
 
 
 def loss_of(likelihood: Any) -> Loss:
@@ -82,13 +93,18 @@ def _parts(module: nn.Module) -> Iterator[nn.Module]:
     if type(module) is nn.Sequential:
         for part in module:
             yield from _parts(part)
-    elif type(module) is not nn.Identity:
+    elif not (type(module) is nn.Identity or (type(module) is nn.Dropout and module.p == 0)):
         yield module
 
 
-def _is_customised(module: nn.Module) -> bool:
+def _standardisers(module: nn.Module) -> tuple[Standardiser | None, Standardiser | None]:
+    parts = list(_parts(module))
+    return attached(parts[0], at_input=True), attached(parts[-1], at_input=False)
+
+
+def _is_customised(module: nn.Module, known_hooks: Collection[Any] = ()) -> bool:
     shared = (getattr(nn.modules.module, f"_global_{hooks}", None) for hooks in _HOOKS)
-    own = (getattr(module, f"_{hooks}") for hooks in _HOOKS)
+    own = (hook not in known_hooks for hooks in _HOOKS for hook in getattr(module, f"_{hooks}").values())
     return any(shared) or any(own) or any(callable(value) for value in vars(module).values())
 
 

@@ -19,11 +19,14 @@ from dither.posterior._assessment import SKILL_DRAWS, SKILL_ROWS, assess
 from dither.posterior._data import Source, as_source, check_targets
 from dither.posterior._posterior import Posterior
 from dither.posterior._settling import TRIAL_ROWS, settled
+from dither.training import _identity
+from dither.training._adjustments import Adjustments
 from dither.training._checkpoint import Checkpoint
-from dither.training._cost import cost_of_a_row, counting
+from dither.training._choosing import choose
 from dither.training._head import separate
 from dither.training._job import describe_inputs, team_for
 from dither.training._plan import METHODS, Plan, make_plan
+from dither.training._problem import Problem
 from dither.training._run import Run
 from dither.training._start import first_values, named_groups, resting_layers
 
@@ -53,7 +56,8 @@ def fit(
 ) -> Posterior:
     """Trains a copy of the module and returns its posterior. The module is left as it was.
 
-    It warns if `posterior.diagnose()` finds a problem.
+    The defaults follow the data's units, and keep what a trained module knows. It warns unless
+    `posterior.diagnose()` is `ok`.
 
     Args:
         model: Any module. Training starts from its weights.
@@ -65,7 +69,7 @@ def fit(
         batch_size: The most rows in a batch.
         chains: Runs from different starts, pooled into one posterior. With "map", a deep ensemble.
         scatter: How far the later chains start from the first, from 0 (the same weights) to 1 (fresh
-            ones). By default 1, or 0.05 with `start` or a centred prior. Lower it for pretrained weights.
+            ones). By default 1, or 0.05 with a trained module, `start` or a centred prior.
         prior: From `dither.priors` or `torch.distributions`, or a log-density function.
         params: Names, tensors, modules or parameter groups to train. The rest stays frozen, and if it all
             comes before them it runs only once over the data.
@@ -112,22 +116,36 @@ def fit(
             likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
             team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
+            if store is not None or team.size > 1:
+                described = _identity.describe(model, trained, source)
+                team.agree(lambda: described)
+                if store is not None:
+                    store.check_inputs(described, _identity.signature(model, trained, source))
             if chains is None and start is not None:
                 chains = len(start._components)
-            planner = functools.partial(make_plan, method, epochs=epochs, chains=chains, options=options)
-            plan = planner(
-                source, trained.values(), lambda: cost_of_a_row(model, source), batch_size=batch_size
-            )
+            given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
+            plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
             resting = resting_layers(model, trained, source, plan.batch_size)
+            # Frozen weights were trained for inputs as they come.
+            scales_inputs = len(trained) == len(list(model.parameters()))
             reading: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "warn": epochs is None}
             if head := separate(model, likelihood, trained, resting, (source, held_out), start, **reading):
                 model, source, held_out, start = head.module, head.source, head.validation, head.start
                 # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
-                size = batch_size if plan.is_tuned and epochs is None else plan.batch_size
-                plan = planner(
-                    source, trained.values(), lambda: cost_of_a_row(model, source), batch_size=size
-                )
-            run = Run(model, likelihood, groups, prior, start, scatter, seed, team, resting)
+                batch_size = batch_size if plan.is_tuned and epochs is None else plan.batch_size
+            planner = functools.partial(
+                make_plan, method, model, trained.values(), batch_size=batch_size, **given
+            )
+
+            problem = Problem(model, likelihood, groups, prior, start, scatter, resting)
+            tree = {} if saved is None else saved.get("adjustments", {})
+            if saved is None:
+                tree = choose(
+                    problem, source, planner, scales_inputs=scales_inputs, compiled=compiled, seed=seed
+                ).to_tree()
+            adjustments = Adjustments.from_tree(team.common(tree, resumes=saved is not None))
+            plan = adjustments.of_plan(planner, source)
+            run = Run(adjustments.of_problem(problem, method), seed, team)
             trained_on, scored_on = source, held_out
             if head and (
                 rotation := run.speed_up_head(
@@ -135,15 +153,12 @@ def fit(
                 )
             ):
                 trained_on, scored_on = rotation.of_data(source), held_out and rotation.of_data(held_out)
-            if compiled is not False:
-                with counting:
-                    run.compile(plan, trained_on, required=compiled is True)
-            if store is not None or team.size > 1:
-                identity = run.identity(plan, source) | (head.identity() if head else {})
-                team.agree(lambda: identity)
-                if store is not None:
-                    store.belongs_to(identity | team.place())
+            run.compile(plan, trained_on, compiled=compiled)
+            team.agree(lambda: run.settings(plan))
+            if store is not None:
+                store.check_settings(run.settings(plan) | team.place(), adjustments.to_tree())
             posterior = run.carry_out(plan, trained_on, scored_on, store, progress=progress)
+            posterior = adjustments.of_posterior(posterior, problem, plan)
             # A resumed run has drawn fewer numbers, and a DataLoader's order follows them.
             torch.default_generator.manual_seed(derive_key(seed))
             posterior = _with_statistics(posterior, plan, source, resting)

@@ -11,7 +11,6 @@ from torch import nn
 
 from dither.errors import DitherWarning
 from dither.optim._start import Start
-from dither.posterior import _file
 from dither.posterior._arguments import Arguments
 from dither.posterior._components import Component, Draws, Values, unwrapped, with_fixed, wrapped
 from dither.posterior._data import Source, Tensors
@@ -94,7 +93,7 @@ class Head:
 
         `reading` is the backbone's batch size, and whether to show its progress.
         """
-        self._model, self._trained, self._data, self._start = model, trained, data[0], start
+        self._model, self._trained, self._start = model, trained, start
         module = working_copy(model, trained, unprefixed(MODEL, Start.of(start).values))
         self._splitter = Splitter(module, resting)
         self._own = prefixed(MODEL, self._splitter.varying.items())
@@ -106,11 +105,6 @@ class Head:
         for name, value in first.items():  # the passes have moved BatchNorm's statistics
             self._own[name].detach().copy_(value)
         self.start = start and self._narrowed(start)
-
-    def identity(self) -> dict[str, Any]:
-        """For a checkpoint. The features themselves may round differently on the next machine."""
-        frozen = {name: value for name, value in self._model.named_parameters() if name not in self._trained}
-        return {"data": self._data.identity(), "model": [_file.shapes(self._model), fingerprint(frozen)]}
 
     def of_whole_model(self, posterior: Posterior) -> Posterior:
         kept = Start.of(self._start).kept

@@ -15,14 +15,13 @@ from dither.optim._ranks import Ranks, differences, in_a_job
 from dither.optim._start import Start
 from dither.posterior import _file
 from dither.posterior._archive import PathLike
-from dither.posterior._components import Values
 from dither.posterior._data import Source
 from dither.posterior._network import Network, fingerprint, persistent_buffers
 from dither.posterior._posterior import Posterior
 from dither.training._chain import Chain
 from dither.training._progress import Update
 from dither.training._roll_call import RollCall
-from dither.training._team import Team
+from dither.training._team import Team, Tree
 
 _ROWS_TO_COMPARE = 64
 _UNSHOWN = ("data", "validation", "model", "buffers", "likelihood's parameters", "start")
@@ -86,11 +85,10 @@ class Job(Team):
                 "weights and buffers."
             )
 
-    def origin(self, own: Values, saved: Values | None) -> Values:
+    def common(self, own: Tree, *, resumes: bool) -> Tree:
         with self._roll_call.together() as ranks:
-            resumes = ranks.each(saved is not None)
-            first = {name: value.detach() for name, value in super().origin(own, saved).items()}
-            return ranks.sent_by(resumes.index(True) if any(resumes) else 0, first)
+            resuming = ranks.each(resumes)
+            return ranks.sent_by(resuming.index(True) if any(resuming) else 0, own)
 
     def reporting(self, show: Update) -> Update:
         def report(steps: int, entry: dict[str, float]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dither import _checks
 from dither.errors import InputError
@@ -19,6 +19,7 @@ from dither.optim._sghmc import SGHMC
 from dither.optim._sgld import SGLD
 from dither.posterior._data import Source
 from dither.schedules import Cosine
+from dither.training._cost import cost_of_a_row
 
 METHODS: dict[str, type[PosteriorOptimizer]] = {
     "bbb": BayesByBackprop,
@@ -38,6 +39,7 @@ _BURN_IN = 2000
 # same effort it gains more from their number than from their length.
 _ONE_LAYER, _NETWORK = (4, (2500, 5000, 10_000, 20_000)), (8, (2500, 5000, 10_000))
 _MOST_DRAWS_IN_ALL = 4000
+_STEP_IN_PRIOR_STDS, _FIRST_STD_IN_PRIOR_STDS = 0.1, 0.5
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Plan:
     draws_per_step: int
     options: dict[str, Any]  # the optimizer's keywords
     early_ends: tuple[int, ...] = ()  # steps at which the first chain may stop, if it has mixed
+    has_default_length: bool = False  # neither the epochs nor a schedule for them were given
 
     @property
     def is_tuned(self) -> bool:
@@ -64,18 +67,28 @@ class Plan:
         return min(max(self.chains * self.steps * self.batch_size // draws, _BATCH_SIZE), most)
 
 
+Planner = Callable[..., Plan]  # `make_plan`, from a source and any keywords to change
+
+
 def make_plan(
     method: str,
-    source: Source,
+    model: nn.Module,
     trained: Collection[Tensor],
-    cost_of_a_row: Callable[[], float],
+    source: Source,
     *,
     epochs: int | None,
     batch_size: int | None,
     chains: int | None,
     options: dict[str, Any],
+    prior_std: float | None = None,
+    kl_weight: float | None = None,
 ) -> Plan:
+    """`prior_std` is the typical one around weights that have been trained already. `kl_weight` is a
+    default for that option.
+    """
     options = {name: value for name, value in options.items() if value is not None}
+    if kl_weight:
+        options.setdefault("kl_weight", kl_weight)
     draws_per_step = (
         _checks.count("draws_per_step", options.pop("draws_per_step", 1)) if method == "bbb" else 1
     )
@@ -84,13 +97,14 @@ def make_plan(
     weights = sum(tensor.numel() for tensor in trained)
     samples = method not in ("bbb", "map")
     tuned = samples and "lr" not in options
+    has_default_length = epochs is None and "lr" not in options
 
     if source.own_batch_size is not None and batch_size not in (None, source.own_batch_size):
         raise InputError(
             f"batch_size={batch_size} clashes with the DataLoader's own, {source.own_batch_size}."
         )
     # Gradient noise forces a tuned step down, so a tuned sampler takes as many rows as come cheap.
-    cheap_rows = int(_CHEAP_PASS / cost_of_a_row()) if tuned else 0
+    cheap_rows = int(_CHEAP_PASS / cost_of_a_row(model, source)) if tuned else 0
     batch_size = _checks.count(
         "batch_size", _or(batch_size, source.own_batch_size or max(_BATCH_SIZE, cheap_rows))
     )
@@ -115,8 +129,13 @@ def make_plan(
         options.setdefault("max_draws", min(affordable, math.ceil(_MOST_DRAWS_IN_ALL / chains)))
         _plan_thinning(options, method, min((*early_ends, epochs * batches)), epochs * batches)
     else:
-        options.setdefault("lr", Cosine(1e-2 if weights < _SMALL_MODEL else 1e-3, epochs * batches))
-    return Plan(method, epochs, batch_size, batches, chains, draws_per_step, options, early_ends)
+        rate = min(1e-2 if weights < _SMALL_MODEL else 1e-3, _STEP_IN_PRIOR_STDS * (prior_std or math.inf))
+        options.setdefault("lr", Cosine(rate, epochs * batches))
+        if method == "bbb" and prior_std:
+            options.setdefault("init_std", prior_std * _FIRST_STD_IN_PRIOR_STDS)
+    return Plan(
+        method, epochs, batch_size, batches, chains, draws_per_step, options, early_ends, has_default_length
+    )
 
 
 def _plan_thinning(options: dict[str, Any], method: str, fewest_steps: int, most_steps: int) -> None:

@@ -3,11 +3,11 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Collection, Generator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dither import _checks
 from dither.diagnostics._convergence import effective_draws, wanted_draws
@@ -18,52 +18,43 @@ from dither.optim._sampler import Sampler
 from dither.optim._start import Start, held_at_zero
 from dither.posterior import _file
 from dither.posterior._assessment import SKILL_ROWS, measure_mixing
-from dither.posterior._components import Component, Values, unwrapped, with_fixed
+from dither.posterior._components import Component, Values, with_fixed
 from dither.posterior._data import Source
-from dither.posterior._kept import Kept
-from dither.posterior._network import MODEL, Network, fingerprint, prefixed, unprefixed
+from dither.posterior._network import MODEL, Network, prefixed, unprefixed
 from dither.posterior._posterior import Posterior
 from dither.training._bias_move import BiasMove
 from dither.training._chain import Chain
 from dither.training._checkpoint import Checkpoint, deferred_interrupt
 from dither.training._compiled_chain import CompiledChain
+from dither.training._cost import counting
 from dither.training._dense import NotDense, rows_of
 from dither.training._plan import METHODS, Plan
+from dither.training._problem import Problem
 from dither.training._progress import Update, progress_bar
 from dither.training._rescaling import Rescaling
 from dither.training._rotation import Rotation
-from dither.training._start import first_values, scatter, working_copy
+from dither.training._start import scatter, working_copy
 from dither.training._team import Team
 from dither.training._threads import run_together
 
-_SCATTER_AROUND_TRAINED_WEIGHTS = 0.05
+SCATTER_AROUND_TRAINED_WEIGHTS = 0.05
 # One chain's estimate of its effective size is rough, so it must promise more than is needed.
 _MARGIN = 2.5
 
 
 class Run:
-    def __init__(
-        self,
-        model: nn.Module,
-        likelihood: Any,
-        groups: list[dict[str, Any]],
-        prior: Any,
-        start: Posterior | None,
-        scatter: float | None,
-        seed: int,
-        team: Team,
-        resting: Collection[str] = (),
-    ) -> None:
-        self._model, self._likelihood, self._groups, self._team = model, likelihood, groups, team
-        self._prior, self._start, self._seed, self._resting = prior, start, seed, resting
+    def __init__(self, problem: Problem, seed: int, team: Team, *, afresh: bool = False) -> None:
+        """With `afresh`, no chain starts from the module's weights."""
+        self._problem, self._seed, self._team, self._afresh = problem, seed, team, afresh
+        self._model, self._start, scatter = problem.model, problem.start, 1.0 if afresh else problem.scatter
         if scatter is None:
-            priors = [prior, *(group.get("prior") for group in groups)]
-            trained = start is not None or any(
+            priors = [problem.prior, *(group.get("prior") for group in problem.groups)]
+            trained = self._start is not None or any(
                 isinstance(getattr(p, "center", None), str | Mapping) for p in priors
             )
-            scatter = _SCATTER_AROUND_TRAINED_WEIGHTS if trained else 1.0
+            scatter = SCATTER_AROUND_TRAINED_WEIGHTS if trained else 1.0
         self._scatter = _checks.number("scatter", scatter, at_least=0, at_most=1)
-        self.origin: Values = first_values(model, groups)
+        self.origin: Values = {name: value.detach() for name, value in problem.trained.items()}
         self._rows: tuple[Tensor, Tensor] | None = None  # for the compiled loop
         self._rotation: Rotation | None = None
         self._moves_exactly = False
@@ -78,39 +69,38 @@ class Run:
         """Helps a self-tuned sampler on stored features to mix. The data must then be rotated too."""
         if plan.is_tuned:
             self._moves_exactly = is_deterministic and plan.method != "hmc"
-            if not self._kept() and "draws_dir" not in plan.options:
-                groups = [group | {"prior": group.get("prior") or self._prior} for group in self._groups]
+            if not self._problem.kept and "draws_dir" not in plan.options:
+                groups = self._problem.groups_with_priors
                 self._rotation = Rotation.of(self._model, groups, source, (saved or {}).get("axes"))
         return self._rotation
 
-    def compile(self, plan: Plan, source: Source, *, required: bool) -> None:
-        """Has the chains use the compiled loop, if the fit qualifies."""
-        groups = [group | {"prior": group.get("prior") or self._prior} for group in self._groups]
+    def compile(self, plan: Plan, source: Source, *, compiled: bool | None) -> None:
+        """Has the chains use the compiled loop, if the fit qualifies. `compiled` is as in `fit`."""
+        groups = self._problem.groups_with_priors
         try:
-            if self._kept() or any(held_at_zero(group["prior"]) for group in groups):
+            if self._problem.kept or any(held_at_zero(group["prior"]) for group in groups):
                 raise NotDense("the network is pruned")
-            self._rows = rows_of(source, self._model, self._likelihood, groups, plan)
+            if compiled is not False:
+                with counting:
+                    self._rows = rows_of(source, self._model, self._problem.likelihood, groups, plan)
         except NotDense as cause:
-            if required:
+            if compiled:
                 raise InputError(f"compiled=True cannot be used here: {cause}.") from None
 
-    def identity(self, plan: Plan, source: Source) -> dict[str, Any]:
-        frozen = {name: value for name, value in self._model.named_parameters() if name not in self.origin}
-        settings = vars(plan) | plan.options | {"likelihood": _file.describe_likelihood(self._likelihood)}
+    def settings(self, plan: Plan) -> dict[str, Any]:
+        """All that must be the same for a checkpoint to be resumed, besides the model and the data."""
+        settings = vars(plan) | plan.options
         settings |= {
-            "prior": self._prior,
-            "params": self._groups,
+            "likelihood": _file.describe_likelihood(self._problem.likelihood),
+            "prior": self._problem.prior,
+            "params": self._problem.groups,
             "scatter": self._scatter,
             "start": self._start,
             "compiled": self._rows is not None,
         }
-        for ignored in ("options", "batches", "draws_dir"):
+        for ignored in ("options", "batches", "draws_dir", "has_default_length"):
             settings.pop(ignored, None)
-        return {name: describe(value) for name, value in settings.items()} | {
-            "seed": self._seed,
-            "data": source.identity(),
-            "model": [_file.shapes(self._model), fingerprint(frozen)],
-        }
+        return {name: describe(value) for name, value in settings.items()} | {"seed": self._seed}
 
     def carry_out(
         self,
@@ -121,7 +111,8 @@ class Run:
         *,
         progress: bool,
     ) -> Posterior:
-        self.origin = self._team.origin(self.origin, store.saved["origin"] if store and store.saved else None)
+        saved = store.saved if store else None
+        self.origin = self._team.common(self.origin | (saved["origin"] if saved else {}), resumes=bool(saved))
         self._own = self._team.share(plan.chains)
         with progress_bar(plan.method, plan.chains * plan.steps, enabled=progress) as bar:
             show = self._team.reporting(bar)
@@ -212,39 +203,36 @@ class Run:
             return own
         weights = prefixed(MODEL, chain.module.named_parameters())
         inherited = {name: value.detach() for name, value in weights.items() if name in names}
-        components = [with_fixed(one, inherited, self._kept()) for one in own._components]
+        components = [with_fixed(one, inherited, self._problem.kept) for one in own._components]
         network = Network(chain.module, [*own._network.trained, *inherited])
         return Posterior(network, own._likelihood, components, own._record)
 
-    def _kept(self) -> dict[str, Kept]:
-        return {} if self._start is None else unwrapped(self._start._components[0])[1]
-
     def _new_chain(self, plan: Plan, index: int, end: int) -> Chain:
-        seed = derive_key(self._seed, index)
+        problem, seed = self._problem, derive_key(self._seed, index)
         start = Start.of(self._start, index)
         module = working_copy(self._model, self.origin, unprefixed(MODEL, start.values))
         # If the likelihood is part of the model, so is its copy.
         twins = zip(self._model.modules(), module.modules(), strict=True)
-        likelihood = copy.deepcopy(self._likelihood, {id(original): twin for original, twin in twins})
+        likelihood = copy.deepcopy(problem.likelihood, {id(original): twin for original, twin in twins})
         tensors = dict(module.named_parameters())
-        groups = [group | {"params": [tensors[name] for name in group["params"]]} for group in self._groups]
+        groups = [group | {"params": [tensors[name] for name in group["params"]]} for group in problem.groups]
         optimizer = METHODS[plan.method](
             module,
             likelihood=likelihood,
-            prior=self._prior,
+            prior=problem.prior,
             params=groups,
             start=start,
             seed=seed,
             **plan.options,
         )
         # After the optimizer is built, so that center="current" means the same weights in every chain.
-        if index >= (1 if self._start is None else len(self._start._components)):
+        if self._afresh or index >= (1 if self._start is None else len(self._start._components)):
             torch.default_generator.manual_seed(derive_key(seed))
             scatter([tensors[name] for name in self.origin], self._scatter)
             optimizer._restore_zeros(optimizer._slots)
         if self._rotation:
             self._rotation.turn(optimizer)
-        arguments = index, seed, module, optimizer, plan, end, self._resting
+        arguments = index, seed, module, optimizer, plan, end, problem
         chain = Chain(*arguments) if self._rows is None else CompiledChain(self._rows, *arguments)
         if self._moves_exactly and isinstance(optimizer, Sampler):
             # Whichever mixes slowest: a learned scale if there is one.

@@ -1,14 +1,15 @@
 """The processes that share the chains of one call of `fit`. This team is the usual one: a single process."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from dither.optim._base import fresh_seed
 from dither.posterior._archive import PathLike
-from dither.posterior._components import Values
 from dither.posterior._posterior import Posterior
 from dither.training._chain import Chain
 from dither.training._progress import Update
+
+Tree = TypeVar("Tree")
 
 
 class Team:
@@ -33,9 +34,9 @@ class Team:
     def agree(self, describe_call: Callable[[], dict[str, Any]]) -> None:
         """Raises unless all were called alike."""
 
-    def origin(self, own: Values, saved: Values | None) -> Values:
-        """The weights that the chains start from."""
-        return own | (saved or {})
+    def common(self, own: Tree, *, resumes: bool) -> Tree:
+        """That of the first process with a checkpoint, or else of the first. Their weights may differ."""
+        return own
 
     def share(self, chains: int) -> range:
         """The chains that this process runs. Rank 0 has the first, and the last ranks may have none."""

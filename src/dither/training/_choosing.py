@@ -1,0 +1,154 @@
+"""Tries the module on the data, to see which of `fit`'s defaults need adjusting."""
+
+import copy
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from dither import likelihoods
+from dither.optim._start import Start
+from dither.posterior._components import Values
+from dither.posterior._data import Source
+from dither.posterior._modes import set_training_mode
+from dither.posterior._network import MODEL, unprefixed
+from dither.posterior._pool import DEFAULT_DRAWS
+from dither.training import _cross_validation, _trained, _units
+from dither.training._adjustments import Adjustments
+from dither.training._cost import cost_of_a_row
+from dither.training._plan import Plan, Planner, make_plan
+from dither.training._problem import Problem
+from dither.training._sample import Sample, is_regression
+from dither.training._start import working_copy
+
+# Beyond these, training rows fit hardly better than new ones would.
+_ROWS_A_WEIGHT, _HARMLESS_EPOCHS = 20, 4
+_BY_HEART = 1e-3  # of the targets' variance
+# With few rows the draws disagree so much that the luck of 32 of them costs points of accuracy.
+_MOST_DRAWS, _CHEAP_PREDICTION = 256, 2**22  # multiply-adds a row
+
+
+def choose(
+    problem: Problem,
+    source: Source,
+    planner: Planner,
+    *,
+    scales_inputs: bool,
+    compiled: bool | None,
+    seed: int,
+) -> Adjustments:
+    plan, likelihood = planner(source), problem.likelihood
+    sample = Sample(source, plan)
+    standardisers = _units.find_standardisers(problem, sample, inputs=scales_inputs)
+    known, unexplained = _what_is_known(problem, plan, sample)
+    chosen = Adjustments(standardisers, known=known, without_dropout=_has_noisy_layers(problem, plan, sample))
+    if unexplained is None and _lacks_a_noise_unit(likelihood, chosen):
+        chosen = replace(chosen, noise_unit=_units.spread_of_targets(sample))
+
+    weights = sum(one.numel() for one in problem.trained.values())
+    has_few_rows = source.rows < weights
+    if has_few_rows and plan.method != "map" and plan.has_default_length:
+        affordable = int(_CHEAP_PREDICTION / cost_of_a_row(problem.model, source))
+        chosen = replace(chosen, draws=min(max(affordable, DEFAULT_DRAWS), _MOST_DRAWS))
+
+    if has_few_rows and not known and _mean_field_would_underfit(problem, plan):
+        chosen = replace(chosen, kl_weight=round(math.sqrt(source.rows / weights), 4))
+
+    can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
+    # Its residuals would pass for the noise, and a prior centred on it would count these rows twice.
+    has_seen = can_overfit and unexplained is not None and _trained.has_seen(problem, source, plan.batch_size)
+    if not has_seen and (centred := set(known) & set(problem.under_default_prior)):
+        working = chosen.of_problem(problem, plan.method)
+        model, values = _as_started(working)
+        values = {name: value for name, value in values.items() if name in centred}
+        stds = _trained.prior_stds(model, values, unexplained or 1.0, working.likelihood, sample)
+        chosen = replace(chosen, prior_stds=stds)
+    if not can_overfit or source.rows < _cross_validation.FEWEST_ROWS:
+        return chosen
+
+    pilots = functools.partial(_cross_validation.cross_validate, source, seed=seed, compiled=compiled)
+    # Nothing tells a module that is this good from one that has learned these rows by heart.
+    is_too_good = unexplained is not None and unexplained < _BY_HEART and has_few_rows
+    if is_too_good and not (has_seen or isinstance(likelihood, likelihoods._WithPredictedSpread)):
+        plain, plain_planner = _plain_map(problem, chosen, plan)
+        lengths = [plain_planner(source, epochs=None).epochs]
+        return replace(chosen, noise=pilots(plain, plain_planner, lengths, afresh=True)[1])
+
+    # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
+    is_slow = plan.method == "sgld" and has_few_rows and plan.has_default_length
+    if not (plan.method == "map" or chosen.kl_weight or is_slow) or plan.epochs <= _HARMLESS_EPOCHS:
+        return chosen
+    is_left_to_fit = plan.has_default_length and problem.prior is None and problem.start is None
+    stops_early = plan.method == "map" and is_left_to_fit and not has_seen
+    epochs, noise = pilots(
+        chosen.of_problem(problem, plan.method),
+        functools.partial(chosen.of_plan, planner, batch_size=plan.batch_size),
+        _cross_validation.shorter_runs(plan) if stops_early else [plan.epochs],
+        afresh=has_seen,
+    )
+    return replace(chosen, epochs=epochs if stops_early else None, noise=noise)
+
+
+def _plain_map(problem: Problem, chosen: Adjustments, plan: Plan) -> tuple[Problem, Planner]:
+    """Ordinary training of the same tensors, whatever method and prior were asked for."""
+    problem = replace(problem, prior=None, groups=[{"params": list(problem.trained)}])
+    problem = replace(chosen, prior_stds={}).of_problem(problem, "map")
+    given: dict[str, Any] = {"batch_size": plan.batch_size, "chains": 1, "options": {}}
+    return problem, functools.partial(make_plan, "map", problem.model, problem.trained.values(), **given)
+
+
+def _what_is_known(problem: Problem, plan: Plan, sample: Sample) -> tuple[list[str], float | None]:
+    """The tensors that have been trained, and if the module predicts, its error over a constant's."""
+    # A run that goes on with as many rows is taken for the same run, and keeps the prior that it had.
+    if problem.start and problem.start.settings["num_data"] > plan.options["num_data"]:
+        model, trained = _as_started(problem)
+    elif _trained.is_untouched(trained := problem.trained):
+        return [], None
+    else:
+        model = problem.model
+    unexplained = _trained.unexplained_share(model, trained, copy.deepcopy(problem.likelihood), sample)
+    return _trained.up_to_last_learned(trained) if unexplained is None else list(trained), unexplained
+
+
+def _as_started(problem: Problem) -> tuple[nn.Module, Values]:
+    """The model with the first chain's weights, and those of them that are trained."""
+    if problem.start is None:
+        return problem.model, problem.trained
+    start = Start.of(problem.start)
+    module = working_copy(problem.model, problem.trained, unprefixed(MODEL, start.values))
+    start.put_into(module, None)
+    return module, replace(problem, model=module).trained
+
+
+def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
+    """It pays some nats for each weight that it uses, and few rows cannot pay for a network's."""
+    is_left_to_fit = plan.has_default_length and "kl_weight" not in plan.options and problem.start is None
+    matrices = {name for name, one in problem.trained.items() if one.ndim > 1} & {
+        *problem.under_default_prior
+    }
+    return plan.method == "bbb" and is_left_to_fit and len(matrices) > 1
+
+
+def _learns_noise(likelihood: Any) -> bool:
+    if isinstance(likelihood, likelihoods._WithPredictedSpread):
+        return True
+    return is_regression(likelihood) and any(one.requires_grad for one in likelihood.parameters())
+
+
+def _lacks_a_noise_unit(likelihood: Any, chosen: Adjustments) -> bool:
+    varies = isinstance(likelihood, likelihoods._WithPredictedSpread) and likelihood.unit == 1
+    return varies and not all(one.at_input for one in chosen.standardisers)
+
+
+@torch.no_grad()
+def _has_noisy_layers(problem: Problem, plan: Plan, sample: Sample) -> bool:
+    """Whether dropout would count as noise in the targets, although predictions are made without it."""
+    if plan.method == "hmc" or not _learns_noise(problem.likelihood):
+        return False
+    module = working_copy(problem.model, problem.trained)
+    set_training_mode(module, problem.resting)
+    x = sample.batches[0][0].to(next(module.parameters()))
+    return not torch.equal(*(x.copy().call(copy.deepcopy(module)).nan_to_num() for _ in range(2)))

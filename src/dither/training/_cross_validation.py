@@ -1,0 +1,130 @@
+"""A length of training and a noise level, from rows that pilot runs were not trained on.
+
+A network's mode fits the training rows far better than new ones, and a noise level learned with it follows
+those residuals down.
+"""
+
+import copy
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+
+from dither import likelihoods
+from dither.posterior._components import Draws, unwrapped, wrapped
+from dither.posterior._data import Source, Tensors
+from dither.posterior._network import LIKELIHOOD
+from dither.posterior._pool import DEFAULT_DRAWS
+from dither.posterior._posterior import Posterior
+from dither.training._plan import Plan, Planner
+from dither.training._problem import Problem
+from dither.training._run import Run
+from dither.training._team import Team
+
+FEWEST_ROWS = 4
+_FOLDS, _ENOUGH_HELD_OUT = 5, 500
+_SHORTER, _FEWEST_STEPS = 3, 40
+_LARGEST_LOG_FACTOR = 14.0
+
+
+def shorter_runs(plan: Plan) -> list[int]:
+    """Numbers of epochs, from the plan's own down."""
+    lengths = (plan.epochs // _SHORTER**power for power in itertools.count(1))
+    return [plan.epochs, *itertools.takewhile(lambda epochs: epochs * plan.batches >= _FEWEST_STEPS, lengths)]
+
+
+def cross_validate(
+    source: Source,
+    problem: Problem,
+    planner: Planner,
+    lengths: Sequence[int],
+    *,
+    afresh: bool,
+    seed: int,
+    compiled: bool | None,
+) -> tuple[int, Tensor]:
+    """The longest number of epochs that is within a standard error of the best, and the noise after it."""
+    source = source.by_row() or Tensors(*source.head(source.rows))
+    size = min(math.ceil(source.rows / _FOLDS), _ENOUGH_HELD_OUT)
+    order = torch.randperm(source.rows)
+    folds = order.split(size)[: math.ceil(_ENOUGH_HELD_OUT / size)]
+    found = []
+    for epochs in lengths:
+        held_out = []
+        for fold in folds:
+            rows = source.subset(order[~torch.isin(order, fold)])
+            run, plan = Run(problem, seed, Team(), afresh=afresh), planner(rows, epochs=epochs)
+            run.compile(plan, rows, compiled=compiled and None)
+            pilot = run.carry_out(plan, rows, None, None, progress=False)
+            for x, y in source.subset(fold).batches(plan.batch_size):
+                held_out.append((pilot._outputs(x, DEFAULT_DRAWS, 0, None).cpu().double(), y.cpu().double()))
+        found.append(_best_noise(pilot.likelihood, held_out))
+    best = max((scores for _, scores in found), key=lambda scores: float(scores.mean().nan_to_num(-math.inf)))
+    return next(
+        (epochs, noise)
+        for epochs, (noise, scores) in zip(lengths, found, strict=True)
+        if scores is best or (best - scores).mean() <= (best - scores).std() / math.sqrt(len(best))
+    )
+
+
+def with_noise(posterior: Posterior, noise: Tensor) -> Posterior:
+    likelihood = _at_level(posterior.likelihood, noise)
+    learned = {LIKELIHOOD + name: value.detach() for name, value in likelihood.named_parameters()}
+    components = []
+    for inner, kept in map(unwrapped, posterior._components):
+        like = next(inner.sample(1, 0))
+        if isinstance(inner, Draws):
+            inner = replace(
+                inner, draws=[{n: v for n, v in one.items() if n not in learned} for one in inner.draws]
+            )
+        fixed = inner.fixed | {name: value.to(like[name]) for name, value in learned.items()}
+        components.append(wrapped(replace(inner, fixed=fixed), kept))
+    return Posterior(posterior._network, likelihood, components, posterior._record)
+
+
+def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """The level under which the held-out targets are likeliest, and each one's log-density there.
+
+    The outputs have the draws on their first axis.
+    """
+    likelihood = likelihood.cpu().double()
+    if isinstance(likelihood, likelihoods._WithPredictedSpread):
+        level = torch.tensor(likelihood.unit, dtype=torch.float64)
+    else:
+        # A first batch would give each output its own level in the same way.
+        (learned,) = likelihood.parameters()
+        squares = []
+        for outputs, y in held_out:
+            learned.data = learned.new_empty(0)
+            likelihood.nll(outputs[0], y)
+            squares.append((2 * learned).exp())
+        level = torch.stack(squares).mean(0).sqrt()
+
+    def scores(log_factor: float) -> Tensor:
+        own, found = _at_level(likelihood, level * math.exp(log_factor)), []
+        for outputs, y in held_out:
+            chains = [own.distribution(one) for one in outputs]
+            y = own._targets(y, chains[0].batch_shape)
+            found.append(
+                torch.stack([one.log_prob(y).reshape(len(y), -1).sum(1) for one in chains]).logsumexp(0)
+            )
+        return torch.cat(found)
+
+    bounds = -_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR
+    log_factor = minimize_scalar(lambda one: -float(scores(one).mean()), bounds=bounds).x
+    return level * math.exp(log_factor), scores(log_factor)
+
+
+def _at_level(likelihood: Any, level: Tensor) -> Any:
+    likelihood = copy.deepcopy(likelihood)
+    if isinstance(likelihood, likelihoods._WithPredictedSpread):
+        likelihood.unit = level
+    else:
+        (learned,) = likelihood.parameters()
+        learned.data = level.log().to(learned)
+    return likelihood
