@@ -76,9 +76,19 @@ def test_dropout_does_not_count_as_noise(fit, dropout, method):
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("options", [{}, {"likelihood": "student_t"}, {"method": "sgld"}, {"method": "bbb"}])
-def test_a_sampler_that_could_fit_every_row_covers_new_ones(options):
-    model = nn.Sequential(nn.Linear(6, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 1))
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"likelihood": "student_t"},
+        {"method": "sgld"},
+        {"method": "bbb"},
+        {"likelihood": "heteroscedastic"},
+    ],
+)
+def test_a_posterior_that_could_fit_every_row_covers_new_ones(options):
+    last = nn.Linear(32, 2 if options.get("likelihood") == "heteroscedastic" else 1)
+    model = nn.Sequential(nn.Linear(6, 32), nn.GELU(), nn.Linear(32, 32), nn.GELU(), last)
     options = {"likelihood": "gaussian", "chains": 2, "progress": False} | options
     assert_covers(dither.fit(model, rows(TRAIN), **options))
 

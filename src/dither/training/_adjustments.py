@@ -37,7 +37,7 @@ class Adjustments:
     without_dropout: bool = False
     epochs: int | None = None
     noise: Tensor | None = None
-    kl_weight: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # of the optimizer, where none was given
     draws: int | None = None  # for a prediction
 
     def to_tree(self) -> dict[str, Any]:
@@ -51,7 +51,7 @@ class Adjustments:
 
     def of_plan(self, planner: Planner, source: Source, **given: Any) -> Plan:
         given["prior_std"] = statistics.median(self.prior_stds.values()) if self.prior_stds else None
-        given["kl_weight"] = self.kl_weight
+        given["defaults"] = self.options
         plan = planner(source, **given)
         return (
             planner(source, epochs=self.epochs, **given) if self.epochs and plan.has_default_length else plan

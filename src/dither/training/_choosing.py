@@ -3,11 +3,12 @@
 import copy
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from dither import likelihoods
 from dither.optim._start import Start
@@ -50,14 +51,18 @@ def choose(
 
     weights = sum(one.numel() for one in problem.trained.values())
     has_few_rows = source.rows < weights
+    can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
+    predicts_spread = isinstance(likelihood, likelihoods._WithPredictedSpread)
     if has_few_rows and plan.method != "map" and plan.has_default_length:
         affordable = int(_CHEAP_PREDICTION / cost_of_a_row(problem.model, source))
         chosen = replace(chosen, draws=min(max(affordable, DEFAULT_DRAWS), _MOST_DRAWS))
-
     if has_few_rows and not known and _mean_field_would_underfit(problem, plan):
-        chosen = replace(chosen, kl_weight=round(math.sqrt(source.rows / weights), 4))
+        chosen = replace(chosen, options={"kl_weight": round(math.sqrt(source.rows / weights), 4)})
+    # A long descent takes a network's predicted spread to zero at some rows, and the chain stays there.
+    is_paced = plan.is_tuned and plan.method != "hmc"
+    if predicts_spread and can_overfit and is_paced and _is_a_network(problem.trained.values()):
+        chosen = replace(chosen, options={"pace": "brisk"})
 
-    can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
     # Its residuals would pass for the noise, and a prior centred on it would count these rows twice.
     has_seen = can_overfit and unexplained is not None and _trained.has_seen(problem, source, plan.batch_size)
     if not has_seen and (centred := set(known) & set(problem.under_default_prior)):
@@ -72,14 +77,17 @@ def choose(
     pilots = functools.partial(_cross_validation.cross_validate, source, seed=seed, compiled=compiled)
     # Nothing tells a module that is this good from one that has learned these rows by heart.
     is_too_good = unexplained is not None and unexplained < _BY_HEART and has_few_rows
-    if is_too_good and not (has_seen or isinstance(likelihood, likelihoods._WithPredictedSpread)):
+    if is_too_good and not (has_seen or predicts_spread):
         plain, plain_planner = _plain_map(problem, chosen, plan)
         lengths = [plain_planner(source, epochs=None).epochs]
         return replace(chosen, noise=pilots(plain, plain_planner, lengths, afresh=True)[1])
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
     is_slow = plan.method == "sgld" and has_few_rows and plan.has_default_length
-    if not (plan.method == "map" or chosen.kl_weight or is_slow) or plan.epochs <= _HARMLESS_EPOCHS:
+    if (
+        not (plan.method == "map" or "kl_weight" in chosen.options or is_slow)
+        or plan.epochs <= _HARMLESS_EPOCHS
+    ):
         return chosen
     is_left_to_fit = plan.has_default_length and problem.prior is None and problem.start is None
     stops_early = plan.method == "map" and is_left_to_fit and not has_seen
@@ -126,10 +134,12 @@ def _as_started(problem: Problem) -> tuple[nn.Module, Values]:
 def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
     """It pays some nats for each weight that it uses, and few rows cannot pay for a network's."""
     is_left_to_fit = plan.has_default_length and "kl_weight" not in plan.options and problem.start is None
-    matrices = {name for name, one in problem.trained.items() if one.ndim > 1} & {
-        *problem.under_default_prior
-    }
-    return plan.method == "bbb" and is_left_to_fit and len(matrices) > 1
+    free = map(problem.trained.__getitem__, problem.under_default_prior)
+    return plan.method == "bbb" and is_left_to_fit and _is_a_network(free)
+
+
+def _is_a_network(tensors: Iterable[Tensor]) -> bool:
+    return sum(one.ndim > 1 for one in tensors) > 1
 
 
 def _learns_noise(likelihood: Any) -> bool:

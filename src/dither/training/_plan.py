@@ -81,14 +81,10 @@ def make_plan(
     chains: int | None,
     options: dict[str, Any],
     prior_std: float | None = None,
-    kl_weight: float | None = None,
+    defaults: dict[str, Any] | None = None,
 ) -> Plan:
-    """`prior_std` is the typical one around weights that have been trained already. `kl_weight` is a
-    default for that option.
-    """
-    options = {name: value for name, value in options.items() if value is not None}
-    if kl_weight:
-        options.setdefault("kl_weight", kl_weight)
+    """`prior_std` is the typical one around weights that have been trained already."""
+    options = (defaults or {}) | {name: value for name, value in options.items() if value is not None}
     draws_per_step = (
         _checks.count("draws_per_step", options.pop("draws_per_step", 1)) if method == "bbb" else 1
     )
