@@ -60,7 +60,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         )
         self._key = derive_key(fresh_seed() if seed is None else _checks.count("seed", seed, at_least=0))
         self._screened = self._clipped = 0
-        self._recent_norm = 0.0
+        self._recent_norm = self._last_norm = 0.0
         self._outside_clipping, self._stack = OutsideClipping(), StackWatch()
         super().__init__(
             inner_module(model),
@@ -283,9 +283,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         norms = gradient_norms(batch, self._steps + 1, fused=self._fused)
         norm = math.hypot(*norms)
         pairs = zip(batch, norms, strict=True)
-        if own := math.hypot(*(one for work, one in pairs if work.slot.name.startswith(MODEL))):
-            # A geometric mean, which soon forgets the large gradients of the start.
-            self._recent_norm = (self._recent_norm or own) ** 0.95 * own**0.05
+        self._last_norm = math.hypot(*(one for work, one in pairs if work.slot.name.startswith(MODEL)))
         if self._method != "map":
             self._outside_clipping.watch(batch, norm)
         return (
@@ -296,6 +294,9 @@ class PosteriorOptimizer(ResumableOptimizer):
     def _count(self, batch: list[Work], clip: float) -> None:
         self._screened += 1
         self._clipped += clip < 1
+        if own := self._last_norm:  # only now, since a refused step must change nothing
+            # A geometric mean, which soon forgets the large gradients of the start.
+            self._recent_norm, self._last_norm = (self._recent_norm or own) ** 0.95 * own**0.05, 0.0
         for work in batch:
             if work.gradient is not None:
                 work.slot.state["had_gradient"] = True
