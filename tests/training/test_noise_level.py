@@ -39,6 +39,16 @@ def test_a_mode_that_fits_its_rows_exactly_covers_new_ones(likelihood):
     assert_covers(dither.fit(model, rows(TRAIN), likelihood=likelihood, method="map", progress=False))
 
 
+def test_no_new_row_gets_the_spread_of_one_that_was_fitted_exactly():
+    train, (x, y) = rows(40), rows(TEST)
+    found, constant = (
+        dither.fit(network(outputs), train, likelihood=name, method="map", progress=False).predict(x)
+        for name, outputs in (("heteroscedastic", 2), ("gaussian", 1))
+    )
+    # The floor is about 0.4 of the constant spread, at which a row's NLL is 1.7 higher on average.
+    assert dither.metrics.nll(found, y) < dither.metrics.nll(constant, y) + 1.7
+
+
 def test_so_does_one_with_a_given_prior_and_length():
     options = {"prior": dither.priors.Normal(3.0), "epochs": 1500, "progress": False}
     posterior = dither.fit(network(), rows(TRAIN), likelihood="gaussian", method="map", **options)
@@ -47,12 +57,14 @@ def test_so_does_one_with_a_given_prior_and_length():
 
 
 @pytest.mark.parametrize("method", ["map", "sghmc"])
-def test_so_does_a_module_that_was_trained_on_these_very_rows(method):
+@pytest.mark.parametrize(("steps", "batch_size"), [(1500, TRAIN), (500, 24)])
+def test_so_does_a_module_that_was_trained_on_these_very_rows(method, steps, batch_size):
     model, (x, y) = network(), rows(TRAIN)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(1500):
+    for _ in range(steps):
         optimizer.zero_grad()
-        F.mse_loss(model(x)[:, 0], y).backward()
+        batch = torch.randperm(TRAIN)[:batch_size]
+        F.mse_loss(model(x[batch])[:, 0], y[batch]).backward()
         optimizer.step()
     assert_covers(dither.fit(model, (x, y), likelihood="gaussian", method=method, chains=1, progress=False))
 

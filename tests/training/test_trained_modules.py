@@ -109,3 +109,14 @@ def test_a_given_prior_stays_and_the_later_chains_still_start_nearby(fit):
     assert "Normal" in posterior.settings["prior"]
     assert accuracy(posterior.outputs(x, None), y).min() > 0.75
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error:.*BatchNorm")
+@pytest.mark.parametrize("method", ["sghmc", "bbb", "map"])
+def test_few_rows_do_not_replace_trained_batch_statistics(method):
+    model = nn.Sequential(nn.Linear(8, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 6))
+    model, (x, y), (test_x, test_y) = trained(model, *blobs(600)).eval(), blobs(100), blobs(2000)
+    few = x[y == 0][:12], y[y == 0][:12]
+    posterior = dither.fit(model, few, likelihood="categorical", method=method, epochs=300, progress=False)
+    # Statistics of one class would put it at the centre of all six.
+    assert accuracy(posterior.predict(test_x).probs, test_y) > 0.9 * accuracy(model(test_x), test_y)

@@ -23,7 +23,7 @@ _UNIT_OF_ZEROS = 0.1
 _RAMP = 0.05
 _PEAK, _SHARE_FOR_TRAINED = 0.04, 0.05  # of a weight's size in a step, and of that
 _STEPS_TO_WARM_UP = 600
-_NOISE_TRAVEL = math.log(4)  # how far a noise level's log may move, where the mode would fit every row
+_NOISE_TRAVEL = math.log(2)  # how far a noise level's log may move, where the mode would fit every row
 _NEAR = 0.25  # as a share of the centre's norm
 
 

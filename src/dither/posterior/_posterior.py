@@ -276,7 +276,8 @@ class Posterior(Pool):
         if batch_size is not None:
             batch_size = _checks.count("batch_size", batch_size)
         inputs = as_inputs(x, batch_size)
-        if _batch_norm.lacks_statistics(self._network, self._components[0]):
+        was_trained_under_them = self._record["settings"].get("kept_statistics")
+        if not was_trained_under_them and _batch_norm.lacks_statistics(self._network, self._components[0]):
             warnings.warn(
                 "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
                 "too much. Use posterior.update_batch_norm(x) with some training inputs.",

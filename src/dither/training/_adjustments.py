@@ -35,6 +35,7 @@ class Adjustments:
     known: list[str] = field(default_factory=list)  # the tensors that have been trained already
     prior_stds: dict[str, float] = field(default_factory=dict)  # around their present values
     without_dropout: bool = False
+    resting: list[str] = field(default_factory=list)  # layers that keep their running statistics
     epochs: int | None = None
     noise: Tensor | None = None
     options: dict[str, Any] = field(default_factory=dict)  # of the optimizer, where none was given
@@ -60,6 +61,7 @@ class Adjustments:
     def of_problem(self, problem: Problem, method: str) -> Problem:
         """What the chains work on."""
         changes: dict[str, Any] = {"without_dropout": self.without_dropout}
+        changes["resting"] = [*problem.resting, *self.resting]
         if self.standardisers or self.without_dropout:
             changes["model"] = self._working_model(problem)
         if self.noise_unit is not None:
@@ -87,6 +89,8 @@ class Adjustments:
         settings = posterior._record["settings"]
         if self.prior_stds:
             settings["prior"] = "around the trained weights"
+        if self.resting:
+            settings["kept_statistics"] = True
         if self.draws:
             settings["draws"] = self.draws
         settings["standardised"] = list(dict.fromkeys(one.pairs[0][0] for one in self.standardisers))

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from dither import likelihoods
 from dither.optim._start import Start
+from dither.posterior import _batch_norm
 from dither.posterior._components import Values
 from dither.posterior._data import Source
 from dither.posterior._modes import set_training_mode
-from dither.posterior._network import MODEL, unprefixed
+from dither.posterior._network import MODEL, copy_sharing_parameters, unprefixed
 from dither.posterior._pool import DEFAULT_DRAWS
-from dither.training import _cross_validation, _trained, _units
+from dither.training import _cross_validation, _seen, _trained, _units
 from dither.training._adjustments import Adjustments
 from dither.training._cost import cost_of_a_row
 from dither.training._plan import Plan, Planner, make_plan
@@ -27,6 +28,7 @@ from dither.training._start import working_copy
 
 # Beyond these, training rows fit hardly better than new ones would.
 _ROWS_A_WEIGHT, _HARMLESS_EPOCHS = 20, 4
+_SMALL_MODULE = 100_000
 _BY_HEART = 1e-3  # of the targets' variance
 # With few rows the draws disagree so much that the luck of 32 of them costs points of accuracy.
 _MOST_DRAWS, _CHEAP_PREDICTION = 256, 2**22  # multiply-adds a row
@@ -64,9 +66,14 @@ def choose(
         chosen = replace(chosen, options={"pace": "brisk"})
 
     # Its residuals would pass for the noise, and a prior centred on it would count these rows twice.
-    has_seen = can_overfit and unexplained is not None and _trained.has_seen(problem, source, plan.batch_size)
-    if not has_seen and (centred := set(known) & set(problem.under_default_prior)):
-        working = chosen.of_problem(problem, plan.method)
+    working = chosen.of_problem(problem, plan.method)
+    has_seen = can_overfit and unexplained is not None
+    has_seen = has_seen and _seen.has_seen(*_as_started(working), working.likelihood, sample)
+    # A large module probably knows more than these rows, and a centred prior is there to keep it.
+    is_refitted = has_seen and weights <= _SMALL_MODULE and not problem.has_centred_prior
+    if not is_refitted and source.rows < _batch_norm.ROWS:
+        chosen = replace(chosen, resting=_with_known_statistics(problem.model, known))
+    if not is_refitted and (centred := set(known) & set(problem.under_default_prior)):
         model, values = _as_started(working)
         values = {name: value for name, value in values.items() if name in centred}
         stds = _trained.prior_stds(model, values, unexplained or 1.0, working.likelihood, sample)
@@ -77,9 +84,10 @@ def choose(
     pilots = functools.partial(_cross_validation.cross_validate, source, seed=seed, compiled=compiled)
     # Nothing tells a module that is this good from one that has learned these rows by heart.
     is_too_good = unexplained is not None and unexplained < _BY_HEART and has_few_rows
-    if is_too_good and not (has_seen or predicts_spread):
+    if (has_seen or is_too_good) and not (is_refitted or predicts_spread):
         plain, plain_planner = _plain_map(problem, chosen, plan)
-        lengths = [plain_planner(source, epochs=None).epochs]
+        usual = plain_planner(source, epochs=None).epochs
+        lengths = [usual if weights <= _SMALL_MODULE else min(usual, plan.epochs)]
         return replace(chosen, noise=pilots(plain, plain_planner, lengths, afresh=True)[1])
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
@@ -103,7 +111,7 @@ def choose(
 def _plain_map(problem: Problem, chosen: Adjustments, plan: Plan) -> tuple[Problem, Planner]:
     """Ordinary training of the same tensors, whatever method and prior were asked for."""
     problem = replace(problem, prior=None, groups=[{"params": list(problem.trained)}])
-    problem = replace(chosen, prior_stds={}).of_problem(problem, "map")
+    problem = replace(chosen, prior_stds={}, resting=[]).of_problem(problem, "map")
     given: dict[str, Any] = {"batch_size": plan.batch_size, "chains": 1, "options": {}}
     return problem, functools.partial(make_plan, "map", problem.model, problem.trained.values(), **given)
 
@@ -138,6 +146,12 @@ def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
     return plan.method == "bbb" and is_left_to_fit and _is_a_network(free)
 
 
+def _with_known_statistics(model: nn.Module, known: list[str]) -> list[str]:
+    """Few rows would measure them worse than the earlier training did."""
+    tracked = (name for name, part in model.named_modules() if getattr(part, "num_batches_tracked", 0))
+    return list(tracked) if known else []
+
+
 def _is_a_network(tensors: Iterable[Tensor]) -> bool:
     return sum(one.ndim > 1 for one in tensors) > 1
 
@@ -161,4 +175,5 @@ def _has_noisy_layers(problem: Problem, plan: Plan, sample: Sample) -> bool:
     module = working_copy(problem.model, problem.trained)
     set_training_mode(module, problem.resting)
     x = sample.batches[0][0].to(next(module.parameters()))
-    return not torch.equal(*(x.copy().call(copy.deepcopy(module)).nan_to_num() for _ in range(2)))
+    twins = module, copy_sharing_parameters(module)  # since a pass may change the buffers
+    return not torch.equal(*(x.copy().call(one).nan_to_num() for one in twins))

@@ -24,6 +24,7 @@ from dither.posterior._posterior import Posterior
 from dither.training._plan import Plan, Planner
 from dither.training._problem import Problem
 from dither.training._run import Run
+from dither.training._sample import centers_and_targets, columns
 from dither.training._team import Team
 
 FEWEST_ROWS = 4
@@ -94,7 +95,10 @@ def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple
     """
     likelihood = likelihood.cpu().double()
     if isinstance(likelihood, likelihoods._WithPredictedSpread):
-        level = torch.tensor(likelihood.unit, dtype=torch.float64)
+        # First a floor, or some new row would get the spread of a row that was fitted exactly.
+        errors = [torch.sub(*centers_and_targets(likelihood, outputs[0], y)) for outputs, y in held_out]
+        floor = columns(errors).abs().mean(0).min() / 2
+        level = torch.cat([floor[None], torch.tensor(likelihood.unit).double().flatten()])
     else:
         # A first batch would give each output its own level in the same way.
         (learned,) = likelihood.parameters()
@@ -105,8 +109,14 @@ def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple
             squares.append((2 * learned).exp())
         level = torch.stack(squares).mean(0).sqrt()
 
+    def scaled(log_factor: float) -> Tensor:
+        factors = torch.full_like(level, math.exp(log_factor))
+        if isinstance(likelihood, likelihoods._WithPredictedSpread):
+            factors[0] = 1.0
+        return level * factors
+
     def scores(log_factor: float) -> Tensor:
-        own, found = _at_level(likelihood, level * math.exp(log_factor)), []
+        own, found = _at_level(likelihood, scaled(log_factor)), []
         for outputs, y in held_out:
             chains = [own.distribution(one) for one in outputs]
             y = own._targets(y, chains[0].batch_shape)
@@ -117,13 +127,15 @@ def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple
 
     bounds = -_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR
     log_factor = minimize_scalar(lambda one: -float(scores(one).mean()), bounds=bounds).x
-    return level * math.exp(log_factor), scores(log_factor)
+    return scaled(log_factor), scores(log_factor)
 
 
 def _at_level(likelihood: Any, level: Tensor) -> Any:
     likelihood = copy.deepcopy(likelihood)
     if isinstance(likelihood, likelihoods._WithPredictedSpread):
-        likelihood.unit = level
+        name = "min_std" if isinstance(likelihood, likelihoods.Heteroscedastic) else "min_scale"
+        setattr(likelihood, name, max(getattr(likelihood, name), float(level[0])))
+        likelihood.unit = level[1:].squeeze()
     else:
         (learned,) = likelihood.parameters()
         learned.data = level.log().to(learned)

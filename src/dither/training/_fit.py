@@ -161,7 +161,7 @@ def fit(
             posterior = adjustments.of_posterior(posterior, problem, plan)
             # A resumed run has drawn fewer numbers, and a DataLoader's order follows them.
             torch.default_generator.manual_seed(derive_key(seed))
-            posterior = _with_statistics(posterior, plan, source, resting)
+            posterior = _with_statistics(posterior, plan, source, [*resting, *adjustments.resting])
             is_large = sum(value.numel() for value in model.parameters()) > _LARGE_MODEL
             rows = plan.affordable_rows(SKILL_DRAWS, SKILL_ROWS) if is_large else SKILL_ROWS
             samples = source.head(rows), None if held_out is None else held_out.head(rows)

@@ -1,6 +1,6 @@
 """What a call of `fit` is to find the posterior of."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,12 @@ class Problem:
     def under_default_prior(self) -> list[str]:
         groups = self.groups_with_priors
         return [name for group in groups if group["prior"] is None for name in group["params"]]
+
+    @property
+    def has_centred_prior(self) -> bool:
+        """On weights that were given, or on the module's own."""
+        given = [self.prior, *(group.get("prior") for group in self.groups)]
+        return any(isinstance(getattr(prior, "center", None), str | Mapping) for prior in given)
 
     @property
     def kept(self) -> dict[str, Kept]:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from typing import Any
 
 import torch
@@ -48,10 +48,7 @@ class Run:
         self._problem, self._seed, self._team, self._afresh = problem, seed, team, afresh
         self._model, self._start, scatter = problem.model, problem.start, 1.0 if afresh else problem.scatter
         if scatter is None:
-            priors = [problem.prior, *(group.get("prior") for group in problem.groups)]
-            trained = self._start is not None or any(
-                isinstance(getattr(p, "center", None), str | Mapping) for p in priors
-            )
+            trained = self._start is not None or problem.has_centred_prior
             scatter = SCATTER_AROUND_TRAINED_WEIGHTS if trained else 1.0
         self._scatter = _checks.number("scatter", scatter, at_least=0, at_most=1)
         self.origin: Values = {name: value.detach() for name, value in problem.trained.items()}

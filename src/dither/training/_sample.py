@@ -61,3 +61,8 @@ def centers_and_targets(likelihood: Any, outputs: Tensor, y: Tensor) -> tuple[Te
         outputs = likelihood._center_and_spread(outputs, 0.0)[0]
     y = likelihood._targets(y, outputs.shape).to(outputs)
     return outputs, y if isinstance(likelihood, _AROUND_A_CENTER) else (y + 0.5).log()
+
+
+def columns(parts: list[Tensor]) -> Tensor:
+    """One for each target. The positions of a sequence or an image share theirs."""
+    return torch.cat([one if one.ndim == 2 else one.reshape(-1, 1) for one in parts]).cpu().double()

@@ -1,18 +1,14 @@
 """Tells whether a module has been trained already, and how far its weights may stray from what it knows."""
 
-import itertools
 import math
 from typing import Any
 
 import torch
-from scipy import stats
 from torch import Tensor, nn
 
 from dither.posterior._arguments import cast
 from dither.posterior._components import Values
-from dither.posterior._data import Source
-from dither.training._problem import Problem
-from dither.training._sample import Sample, centers_and_targets, is_regression, run
+from dither.training._sample import Sample, centers_and_targets, columns, is_regression, run
 from dither.training._start import scatter, working_copy
 
 _RIVALS, _STANDARD_ERRORS, _LEAST_LOG_SPREAD = 8, 3.0, 0.1
@@ -21,7 +17,6 @@ _TEMPERATURES = (1, 2, 4, 8, 16)
 _CORNER = 256
 _SIZE_OF_ZEROS, _NUDGE, _NUDGES = 0.1, 0.02, 4
 _SHARE_OF_THE_ERROR, _TIGHTEST, _LOOSEST = 0.7, 0.005, 0.5
-_PARTS, _MOST_COORDINATES = 64, 20_000
 
 
 def is_untouched(trained: Values) -> bool:
@@ -55,7 +50,7 @@ def _relative_error(module: nn.Module, likelihood: Any, sample: Sample) -> float
     """
     if is_regression(likelihood):
         pairs = [centers_and_targets(likelihood, *pair) for pair in sample.outputs(module)]
-        centers, targets = (_columns(list(part)) for part in zip(*pairs, strict=True))
+        centers, targets = (columns(list(part)) for part in zip(*pairs, strict=True))
         return float(((centers - targets).square().mean(0) / targets.var(0, correction=0)).nanmean())
     totals = torch.zeros(len(_TEMPERATURES) + 1, dtype=torch.float64)
     for outputs, y in sample.outputs(module):
@@ -65,10 +60,6 @@ def _relative_error(module: nn.Module, likelihood: Any, sample: Sample) -> float
             ]
         totals += torch.stack(losses).cpu()
     return float(totals[:-1].min() / totals[-1]) if (totals >= 0).all() else math.inf
-
-
-def _columns(parts: list[Tensor]) -> Tensor:
-    return torch.cat([one if one.ndim == 2 else one.reshape(-1, 1) for one in parts]).cpu().double()
 
 
 def up_to_last_learned(trained: Values) -> list[str]:
@@ -123,27 +114,3 @@ def prior_stds(
     wanted = max(unexplained, _LEAST_UNEXPLAINED) * float(first.var(0, correction=0).mean())
     share = _NUDGE * _SHARE_OF_THE_ERROR * math.sqrt(wanted / change) if change > 0 else _LOOSEST
     return {name: min(max(share, _TIGHTEST), _LOOSEST) * size for name, size in sizes.items()}
-
-
-def has_seen(problem: Problem, source: Source, batch_size: int) -> bool:
-    """Whether a regression was trained on these very rows, by a score test.
-
-    On new rows, the gradients of the parts of the data add up like random vectors. Training has made them
-    cancel, in all the main directions but the few in which it was still oscillating.
-    """
-    module, source = working_copy(problem.model, trained := problem.trained).eval(), source.by_row() or source
-    tensors = [module.get_parameter(name) for name in trained]
-    stride = math.ceil(sum(one.numel() for one in tensors) / _MOST_COORDINATES)
-    sums: dict[int, Any] = {}
-    turns = itertools.cycle(range(_PARTS))
-    for x, y in source.batches(batch_size):
-        errors = torch.sub(*centers_and_targets(problem.likelihood, run(module, x), y)).square()
-        for part, turn in zip(errors.split(math.ceil(source.rows / _PARTS)), turns, strict=False):
-            gradients = torch.autograd.grad(part.sum(), tensors, retain_graph=True, materialize_grads=True)
-            flat = torch.cat([one.to_dense().flatten() for one in gradients])[::stride].cpu().double()
-            sums[turn] = sums.get(turn, 0) + flat
-    parts = torch.stack(list(sums.values()))
-    directions = torch.linalg.svd((parts / parts.norm(dim=0)).nan_to_num(), full_matrices=False).U
-    scores = directions[:, : len(parts) // 4].sum(0)  # standard normal on new rows
-    small = int((scores.abs() < stats.norm.ppf(0.625)).sum())  # as a quarter of them should be
-    return bool(stats.binom.sf(small - 1, len(scores), 0.25) < 0.002)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dither.posterior._network import MODEL
 from dither.training._problem import Problem
-from dither.training._sample import Sample, centers_and_targets, is_regression, run
+from dither.training._sample import Sample, centers_and_targets, columns, is_regression, run
 from dither.training._standardising import Standardiser
 from dither.training._start import scatter, working_copy
 
@@ -56,7 +56,7 @@ def spread_of_targets(sample: Sample) -> float | list[float]:
 
 
 def _units_of_targets(sample: Sample) -> tuple[Tensor, Tensor]:
-    y = torch.cat([y if y.ndim == 2 else y.reshape(-1, 1) for _, y in sample.batches]).cpu().double()
+    y = columns([y for _, y in sample.batches])
     return y.mean(0), y.std(0, correction=0)
 
 
