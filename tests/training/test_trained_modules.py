@@ -120,3 +120,13 @@ def test_few_rows_do_not_replace_trained_batch_statistics(method):
     posterior = dither.fit(model, few, likelihood="categorical", method=method, epochs=300, progress=False)
     # Statistics of one class would put it at the centre of all six.
     assert accuracy(posterior.predict(test_x).probs, test_y) > 0.9 * accuracy(model(test_x), test_y)
+
+
+def test_a_fitted_line_has_the_posterior_of_a_fresh_one():
+    x = torch.randn(400, 8)
+    y = x.sum(1) + torch.randn(400)
+    model = trained(nn.Linear(8, 1, bias=False), x, y, 600)
+    posterior = dither.fit(model, (x, y), likelihood=dither.likelihoods.Gaussian(std=1.0), progress=False)
+    exact = (x.T @ x).inverse().diag().sqrt()
+    # The tuner allows 10% of excess variance, and `fit` stops at 400 effective draws.
+    assert ((posterior.std["weight"][0] / exact - 1).abs() < 0.05 + 4 / math.sqrt(2 * 400)).all()

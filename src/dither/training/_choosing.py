@@ -51,51 +51,72 @@ def choose(
     if unexplained is None and _lacks_a_noise_unit(likelihood, chosen):
         chosen = replace(chosen, noise_unit=_units.spread_of_targets(sample))
 
-    weights = sum(one.numel() for one in problem.trained.values())
-    has_few_rows = source.rows < weights
+    weights = problem.weights
     can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
-    predicts_spread = isinstance(likelihood, likelihoods._WithPredictedSpread)
-    if has_few_rows and plan.method != "map" and plan.has_default_length:
+    chosen = replace(chosen, options=_options(problem, plan, source, known, can_overfit=can_overfit))
+    if source.rows < weights and plan.method != "map" and plan.has_default_length:
         affordable = int(_CHEAP_PREDICTION / cost_of_a_row(problem.model, source))
         chosen = replace(chosen, draws=min(max(affordable, DEFAULT_DRAWS), _MOST_DRAWS))
-    if has_few_rows and not known and _mean_field_would_underfit(problem, plan):
-        chosen = replace(chosen, options={"kl_weight": round(math.sqrt(source.rows / weights), 4)})
-    # A long descent takes a network's predicted spread to zero at some rows, and the chain stays there.
-    is_paced = plan.is_tuned and plan.method != "hmc"
-    if predicts_spread and can_overfit and is_paced and _is_a_network(problem.trained.values()):
-        chosen = replace(chosen, options={"pace": "brisk"})
 
-    # Its residuals would pass for the noise, and a prior centred on it would count these rows twice.
     working = chosen.of_problem(problem, plan.method)
     has_seen = can_overfit and unexplained is not None
     has_seen = has_seen and _seen.has_seen(*_as_started(working), working.likelihood, sample)
-    # A large module probably knows more than these rows, and a centred prior is there to keep it.
-    is_refitted = has_seen and weights <= _SMALL_MODULE and not problem.has_centred_prior
-    if not is_refitted and source.rows < _batch_norm.ROWS:
-        chosen = replace(chosen, resting=_with_known_statistics(problem.model, known))
-    if not is_refitted and (centred := set(known) & set(problem.under_default_prior)):
-        model, values = _as_started(working)
-        values = {name: value for name, value in values.items() if name in centred}
-        stds = _trained.prior_stds(model, values, unexplained or 1.0, working.likelihood, sample)
-        chosen = replace(chosen, prior_stds=stds)
+    # A prior centred on weights that were fitted to these rows would count them twice. A large module
+    # probably knows more than these rows, though, and one layer on many rows needs no such prior.
+    is_outweighed = source.rows >= _ROWS_A_WEIGHT * weights and not _is_a_network(problem.trained.values())
+    if known and not (is_outweighed or (has_seen and weights <= _SMALL_MODULE)):
+        chosen = _keeping_what_is_known(chosen, working, source, sample, unexplained)
     if not can_overfit or source.rows < _cross_validation.FEWEST_ROWS:
         return chosen
 
-    pilots = functools.partial(_cross_validation.cross_validate, source, seed=seed, compiled=compiled)
     # Nothing tells a module that is this good from one that has learned these rows by heart.
-    is_too_good = unexplained is not None and unexplained < _BY_HEART and has_few_rows
-    if (has_seen or is_too_good) and not (is_refitted or predicts_spread):
+    has_seen |= unexplained is not None and unexplained < _BY_HEART and source.rows < weights
+    return _with_pilots(chosen, problem, source, planner, has_seen=has_seen, seed=seed, compiled=compiled)
+
+
+def _options(
+    problem: Problem, plan: Plan, source: Source, known: list[str], *, can_overfit: bool
+) -> dict[str, Any]:
+    if source.rows < problem.weights and not known and _mean_field_would_underfit(problem, plan):
+        return {"kl_weight": round(math.sqrt(source.rows / problem.weights), 4)}
+    # A long descent takes a network's predicted spread to zero at some rows, and the chain stays there.
+    can_collapse = (
+        can_overfit and _predicts_spread(problem.likelihood) and _is_a_network(problem.trained.values())
+    )
+    return {"pace": "brisk"} if can_collapse and plan.is_tuned and plan.method != "hmc" else {}
+
+
+def _keeping_what_is_known(
+    chosen: Adjustments, working: Problem, source: Source, sample: Sample, unexplained: float | None
+) -> Adjustments:
+    model, values = _as_started(working)
+    if source.rows < _batch_norm.ROWS:  # too few to measure statistics as well as the earlier training did
+        tracked = [name for name, part in model.named_modules() if getattr(part, "num_batches_tracked", 0)]
+        chosen = replace(chosen, resting=tracked)
+    centred = set(chosen.known) & set(working.under_default_prior)
+    if values := {name: value for name, value in values.items() if name in centred}:
+        stds = _trained.prior_stds(model, values, unexplained or 1.0, working.likelihood, sample)
+        chosen = replace(chosen, prior_stds=stds)
+    return chosen
+
+
+def _with_pilots(
+    chosen: Adjustments, problem: Problem, source: Source, planner: Planner, *, has_seen: bool, **running: Any
+) -> Adjustments:
+    """Where the training rows' residuals would pass for the noise."""
+    plan = planner(source)
+    pilots = functools.partial(_cross_validation.cross_validate, source, afresh=has_seen, **running)
+    is_centred = chosen.prior_stds or problem.has_centred_prior
+    if has_seen and is_centred and not _predicts_spread(problem.likelihood):
         plain, plain_planner = _plain_map(problem, chosen, plan)
         usual = plain_planner(source, epochs=None).epochs
-        lengths = [usual if weights <= _SMALL_MODULE else min(usual, plan.epochs)]
-        return replace(chosen, noise=pilots(plain, plain_planner, lengths, afresh=True)[1])
+        epochs = usual if problem.weights <= _SMALL_MODULE else min(usual, plan.epochs)
+        return replace(chosen, noise=pilots(plain, plain_planner, [epochs])[1])
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
-    is_slow = plan.method == "sgld" and has_few_rows and plan.has_default_length
-    if (
-        not (plan.method == "map" or "kl_weight" in chosen.options or is_slow)
-        or plan.epochs <= _HARMLESS_EPOCHS
-    ):
+    is_slow = plan.method == "sgld" and source.rows < problem.weights and plan.has_default_length
+    follows_its_rows = plan.method == "map" or "kl_weight" in chosen.options or is_slow
+    if not follows_its_rows or plan.epochs <= _HARMLESS_EPOCHS:
         return chosen
     is_left_to_fit = plan.has_default_length and problem.prior is None and problem.start is None
     stops_early = plan.method == "map" and is_left_to_fit and not has_seen
@@ -103,7 +124,6 @@ def choose(
         chosen.of_problem(problem, plan.method),
         functools.partial(chosen.of_plan, planner, batch_size=plan.batch_size),
         _cross_validation.shorter_runs(plan) if stops_early else [plan.epochs],
-        afresh=has_seen,
     )
     return replace(chosen, epochs=epochs if stops_early else None, noise=noise)
 
@@ -146,24 +166,22 @@ def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
     return plan.method == "bbb" and is_left_to_fit and _is_a_network(free)
 
 
-def _with_known_statistics(model: nn.Module, known: list[str]) -> list[str]:
-    """Few rows would measure them worse than the earlier training did."""
-    tracked = (name for name, part in model.named_modules() if getattr(part, "num_batches_tracked", 0))
-    return list(tracked) if known else []
-
-
 def _is_a_network(tensors: Iterable[Tensor]) -> bool:
     return sum(one.ndim > 1 for one in tensors) > 1
 
 
+def _predicts_spread(likelihood: Any) -> bool:
+    return isinstance(likelihood, likelihoods._WithPredictedSpread)
+
+
 def _learns_noise(likelihood: Any) -> bool:
-    if isinstance(likelihood, likelihoods._WithPredictedSpread):
+    if _predicts_spread(likelihood):
         return True
     return is_regression(likelihood) and any(one.requires_grad for one in likelihood.parameters())
 
 
 def _lacks_a_noise_unit(likelihood: Any, chosen: Adjustments) -> bool:
-    varies = isinstance(likelihood, likelihoods._WithPredictedSpread) and likelihood.unit == 1
+    varies = _predicts_spread(likelihood) and likelihood.unit == 1
     return varies and not all(one.at_input for one in chosen.standardisers)
 
 

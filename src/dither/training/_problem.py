@@ -28,6 +28,11 @@ class Problem:
         return first_values(self.model, self.groups)
 
     @property
+    def weights(self) -> int:
+        """How many are trained."""
+        return sum(one.numel() for one in self.trained.values())
+
+    @property
     def groups_with_priors(self) -> list[dict[str, Any]]:
         """A prior of None is the default."""
         return [group | {"prior": group.get("prior") or self.prior} for group in self.groups]
