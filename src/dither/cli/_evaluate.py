@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dither.cli._arguments import ModelArgument, TableArgument, open_model
+from dither.cli._reading import DatesOption, DecimalOption, EncodingOption, SheetOption, open_table
 from dither.cli._terminal import note, say, show_scores, show_verdict, warnings_shown
 from dither.errors import InputError
 
@@ -15,6 +16,10 @@ def evaluate(
     model: ModelArgument,
     table: TableArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print the scores as JSON.")] = False,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    decimal: DecimalOption = None,
+    dates: DatesOption = None,
 ) -> None:
     """Score a model on a table that has the target column."""
     estimator = open_model(model, table)
@@ -23,9 +28,9 @@ def evaluate(
     from dither.tables import _evaluation
     from dither.tables._names import counted, find_column, quoted
     from dither.tables._prediction_table import input_names, model_inputs
-    from dither.tables._reading import read_table
 
-    read = read_table(table, expected=[*input_names(estimator), target])
+    expected = [*input_names(estimator), target]
+    read = open_table(table, encoding, sheet, decimal, dates, expected=expected, model=estimator)
     try:
         column = find_column(read.frame.columns, target)
     except InputError as error:

@@ -9,6 +9,14 @@ import typer
 
 from dither.cli._arguments import TableArgument, named_columns
 from dither.cli._files import check_output, writing
+from dither.cli._reading import (
+    CategoryOption,
+    DatesOption,
+    DecimalOption,
+    EncodingOption,
+    SheetOption,
+    open_table,
+)
 from dither.cli._terminal import note, say, show_readings, show_scores, show_verdict, warn, warnings_shown
 from dither.errors import InputError
 
@@ -74,6 +82,11 @@ def fit(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a report, as one HTML page.")
     ] = None,
+    category: CategoryOption = None,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    decimal: DecimalOption = None,
+    dates: DatesOption = None,
 ) -> None:
     """Train a model on a table, score it on held-out rows, and save it."""
     if not 0 < effort < math.inf:
@@ -83,10 +96,9 @@ def fit(
     check_output("--out", out, {"the table": table})
     if report is not None:
         check_output("--report", report, {"the table": table, "the model": out})
-    from dither.tables._reading import read_table
     from dither.tables._study import prepare
 
-    read = read_table(table, expected=[target])
+    read = open_table(table, encoding, sheet, decimal, dates, expected=[target], category=category)
     study = prepare(
         read,
         target,

@@ -5,6 +5,14 @@ from typing import Annotated
 import typer
 
 from dither.cli._arguments import TableArgument
+from dither.cli._reading import (
+    CategoryOption,
+    DatesOption,
+    DecimalOption,
+    EncodingOption,
+    SheetOption,
+    open_table,
+)
 from dither.cli._terminal import say
 from dither.errors import InputError
 
@@ -17,14 +25,18 @@ def inspect(
         list[str] | None,
         typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
     ] = None,
+    category: CategoryOption = None,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    decimal: DecimalOption = None,
+    dates: DatesOption = None,
 ) -> None:
     """Show how a table and each of its columns would be read."""
     from dither.tables._encoding import Column
     from dither.tables._names import counted
-    from dither.tables._reading import read_table
     from dither.tables._suspicions import missing_codes
 
-    read, codes = read_table(table), na or []
+    read, codes = open_table(table, encoding, sheet, decimal, dates, category=category), na or []
     frame = read.frame
     for line in (f"{counted(len(frame), 'row')}, {counted(frame.shape[1], 'column')}.", *read.notes, ""):
         say(line)

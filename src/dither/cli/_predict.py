@@ -9,6 +9,7 @@ import typer
 
 from dither.cli._arguments import ModelArgument, TableArgument, named_columns, open_model
 from dither.cli._files import check_output, writing
+from dither.cli._reading import DatesOption, DecimalOption, EncodingOption, SheetOption, open_table
 from dither.cli._terminal import note, warnings_shown
 from dither.errors import InputError
 
@@ -26,6 +27,10 @@ def predict(
         list[str] | None,
         typer.Option(metavar="A,B", help="Columns of the table to copy to the output. May be repeated."),
     ] = None,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    decimal: DecimalOption = None,
+    dates: DatesOption = None,
 ) -> None:
     """Write a prediction and its uncertainty for each row of a table, as CSV."""
     if not 0 < interval < 1:
@@ -38,9 +43,10 @@ def predict(
     estimator = open_model(model, table)
     from dither.tables._names import counted
     from dither.tables._prediction_table import PredictionTable, input_names
-    from dither.tables._reading import read_table
 
-    read = read_table(table, expected=input_names(estimator))
+    read = open_table(
+        table, encoding, sheet, decimal, dates, expected=input_names(estimator), model=estimator
+    )
     kept = named_columns(read.frame.columns, keep)
     for text in read.notes:
         note(text)

@@ -38,6 +38,7 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
     some = _baselines.rows_for_linear(y, classes, model._encoder.width)
     x = model._encoder.transform(settled.iloc[some]).values
+    model._about["conventions"] = study.conventions
     model._about["baselines"] = {
         LINEAR: _baselines.linear(x, y[some], classes),
         CONSTANT: _baselines.constant(y, classes),

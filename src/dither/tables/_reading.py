@@ -8,8 +8,8 @@ import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -26,6 +26,7 @@ from dither.tables._layout import TEXT, column_names, lay_out
 from dither.tables._limits import check_bytes, check_size
 from dither.tables._names import as_text, find_column, listed, name_key, quoted
 from dither.tables._numbers import DECIMAL_MARK, UNSETTLED, Readings
+from dither.tables._options import ReadOptions
 
 __all__ = ["Table", "find_column", "read_table"]
 
@@ -40,9 +41,17 @@ class Table:
 
     frame: pd.DataFrame
     notes: list[str]
+    # How the file was written, as plain data. A model keeps it, for later files that do not show it.
+    conventions: dict[str, str] = field(default_factory=dict)
 
 
-def read_table(source: str | os.PathLike[str], *, expected: Collection[str] = ()) -> Table:
+def read_table(
+    source: str | os.PathLike[str],
+    *,
+    expected: Collection[str] = (),
+    options: ReadOptions | None = None,
+    trained: Mapping[str, str] | None = None,
+) -> Table:
     """Reads a file, or standard input for "-". `expected` names help to find the sheet and the header."""
     name = "Standard input" if source == "-" else os.fspath(source)
     with _opened(source, name) as file:

@@ -31,6 +31,7 @@ class Study:
     y: np.ndarray  # Numbers, or places among the classes.
     classes: np.ndarray | None
     na: tuple[str, ...]
+    conventions: dict[str, str]  # Of the file. They are saved with the model.
     readings: dict[str, str]  # How each column of the table was read, by name.
     kinds: dict[str, str]  # Of the columns that are used.
     held_out: np.ndarray | None  # A mask, or None if the table is too small to spare rows.
@@ -107,6 +108,7 @@ def prepare(
         y=y,
         classes=found.classes,
         na=tuple(na),
+        conventions=table.conventions,
         readings=readings,
         kinds=kinds,
         held_out=held_out,
