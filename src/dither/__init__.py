@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from dither.optim._sghmc import SGHMC
     from dither.optim._sgld import SGLD
     from dither.posterior._posterior import Posterior
+    from dither.posterior._prediction import Classification, Regression
     from dither.tables._classifier import BayesianClassifier
     from dither.tables._regressor import BayesianRegressor
     from dither.training._fit import fit
@@ -36,7 +37,9 @@ __all__ = [
     "BayesByBackprop",
     "BayesianClassifier",
     "BayesianRegressor",
+    "Classification",
     "Posterior",
+    "Regression",
     "ThompsonAgent",
     "bandits",
     "diagnostics",
@@ -58,7 +61,9 @@ _HOMES = {
     "BayesByBackprop": "optim._bayes_by_backprop",
     "BayesianClassifier": "tables._classifier",
     "BayesianRegressor": "tables._regressor",
+    "Classification": "posterior._prediction",
     "Posterior": "posterior._posterior",
+    "Regression": "posterior._prediction",
     "ThompsonAgent": "bandits",
     "fit": "training._fit",
     "load": "loading",

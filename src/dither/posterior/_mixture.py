@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
+from dither._random import DrawingFrom
 from dither.errors import InputError
 from dither.posterior._bells import Bell, Curves, NormalBell, StudentBell
 from dither.posterior._roots import continuous_quantile, count_quantile
@@ -47,7 +48,23 @@ class Mixture:
         return mean, self.average(variances), self.average((means - mean).square())
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self.average(part_cdfs(self.parts, y))
+        if self._plain is None and not (y.requires_grad or is_tracked(y)):
+            return self.average(part_cdfs(self.parts, y))
+        if is_mapped(y):
+            raise InputError("vmap cannot map a cdf. Pass all rows at once.")
+        with outside_transforms():
+            found = (self._plain or self).cdf(plain(y))
+        if self._discrete:
+            return found
+        rise = self.average(_differentiable_cdfs(self.parts, y))
+        return found + (rise - rise.detach()).nan_to_num(0.0)
+
+    def sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        """One value for each target from each of the parts that `draws` numbers."""
+        arguments = {name: getattr(self.parts, name)[draws] for name in self._names}
+        chosen = type(self.parts)(**arguments, validate_args=False)
+        with DrawingFrom(generator):
+            return chosen.sample()
 
     def quantile(self, q: float | Tensor) -> Tensor:
         if self._plain is None:
@@ -70,7 +87,7 @@ class Mixture:
         ):
             return None
         if any(map(is_mapped, arguments.values())):
-            raise InputError("Quantiles are found by a search, which vmap cannot map. Pass all rows at once.")
+            raise InputError("vmap cannot map quantiles or a cdf. Pass all rows at once.")
         twin = copy.copy(self)
         vars(twin).pop("moments", None)
         with outside_transforms():
@@ -263,4 +280,6 @@ def part_cdfs(parts: distributions.Distribution, y: Tensor) -> Tensor:
         below = y < getattr(parts.support, "lower_bound", -math.inf)
         return torch.where(below, 0.0, parts.cdf(y).nan_to_num(0.0).clamp(0, 1))
     except NotImplementedError:
-        raise InputError(f"Quantiles need a cdf, and {type(parts).__name__} has none.") from None
+        raise InputError(
+            f"Quantiles and probabilities need a cdf, and {type(parts).__name__} has none."
+        ) from None

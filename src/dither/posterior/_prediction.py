@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributions
 
-from dither import _checks
+from dither import _checks, _random
+from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical, Likelihood
 from dither.posterior._mixture import Mixture
 
@@ -46,7 +47,26 @@ class Prediction:
         return f"{type(self).__name__}(rows={self.outputs.shape[1]}, draws={len(self.outputs)})"
 
 
-class Classification(Prediction):
+class _Distribution(Prediction):
+    """A prediction whose likelihood has a distribution, so that it can be sampled."""
+
+    def sample(self, n: int, seed: int = 0) -> Tensor:
+        """`n` sets of targets, on a leading axis. Classes come as their indices.
+
+        Each set comes from one draw of the weights, so a sum over its rows has the right spread.
+        """
+        generator = _random.generator(_checks.count("seed", seed, at_least=0))
+        return self._sample(self._pick_draws(n, generator), generator)
+
+    def _pick_draws(self, n: int, generator: torch.Generator) -> Tensor:
+        shares = self.draw_weights.detach().cpu().double()
+        return shares.multinomial(_checks.count("n", n), replacement=True, generator=generator)
+
+    def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        raise NotImplementedError
+
+
+class Classification(_Distribution):
     """`probs` and `label`, and in nats `entropy` = `aleatoric` + `epistemic`.
 
     Under a Bernoulli likelihood `probs` is the probability of a 1, and every field is per label. Otherwise
@@ -77,6 +97,16 @@ class Classification(Prediction):
         labels = Categorical._labels(y, self._log_classes.shape[1:]).to(self.outputs.device)
         index = labels.clamp(min=0).expand(len(self.outputs), *labels.shape)[..., None]
         return torch.where(labels >= 0, self._log_classes.gather(-1, index)[..., 0], 0)
+
+    def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        levels = torch.rand(len(draws), *self.label.shape, generator=generator, dtype=torch.float64)
+        labels = torch.empty_like(levels, dtype=torch.int64)
+        # A draw at a time, so that memory does not grow with samples times classes.
+        for draw in draws.unique():
+            cdfs = self._log_classes[draw].detach().cpu().double().exp().cumsum(-1)
+            own = levels[draws == draw].movedim(0, -1).contiguous() * cdfs[..., -1:]
+            labels[draws == draw] = torch.searchsorted(cdfs, own, right=True).movedim(-1, 0)
+        return labels.to(self.label.device)
 
 
 class ClassFields(NamedTuple):
@@ -118,8 +148,8 @@ def _each_class(logits: Tensor, binary: bool) -> Tensor:
     return torch.stack([torch.where(logits > 0, -logits, 0), torch.where(logits > 0, 0, logits)], -1)
 
 
-class Regression(Prediction):
-    """`mean` and `std`, with `std`² = `aleatoric_std`² + `epistemic_std`²; quantiles and intervals."""
+class Regression(_Distribution):
+    """`mean` and `std`, with `std`² = `aleatoric_std`² + `epistemic_std`²; quantiles, cdf and samples."""
 
     def __init__(
         self,
@@ -138,6 +168,18 @@ class Regression(Prediction):
         self.aleatoric_std = self._field(_root(noise))
         self.epistemic_std = self._field(_root(ignorance))
 
+    @functools.cached_property
+    def mean_draws(self) -> Tensor:
+        """Each draw's mean, on a leading axis. Their average under `draw_weights` is `mean`."""
+        return self._fields(self._mixture.parts.mean)
+
+    def cdf(self, t: Any) -> Tensor:
+        """The probability that each target is at most `t`: a number, or one for each target of each row."""
+        limits = thresholds(t, self._shape)
+        # Some of the formulas fail at infinity.
+        found = self._cdf(limits.nan_to_num(posinf=0.0, neginf=0.0))
+        return torch.where(limits.isinf().to(found.device), (limits > 0).to(found), found.clamp(0, 1))
+
     def quantile(self, q: float | Sequence[float] | Tensor) -> Tensor:
         """The mixture's quantile for each target. Several levels stack on a leading axis."""
         levels = _checks.tensor("q", q)
@@ -153,8 +195,17 @@ class Regression(Prediction):
     def _quantile(self, level: float) -> Tensor:
         return self._field(self._mixture.quantile(level))
 
+    def _cdf(self, t: Tensor) -> Tensor:
+        return self._field(self._mixture.cdf(t.reshape(self._mixture.shape)))
+
+    def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        return self._fields(self._mixture.sample(draws, generator))
+
     def _field(self, values: Tensor) -> Tensor:
         return values.reshape(self._shape).to(self.outputs)
+
+    def _fields(self, values: Tensor) -> Tensor:
+        return values.reshape(len(values), *self._shape).to(self.outputs)
 
     def _targets(self, y: Any) -> Tensor:
         likelihood = self._likelihoods[0] if isinstance(self._likelihoods[0], Likelihood) else Likelihood()
@@ -165,6 +216,21 @@ class Regression(Prediction):
 
     def _crps(self, y: Any) -> Tensor:
         return self._field(self._mixture.crps(self._targets(y)))
+
+
+def thresholds(t: Any, shape: Sequence[int]) -> Tensor:
+    """`t` in the given shape. Only axes that are spelled out broadcast, so rows never pass for targets."""
+    limits = _checks.tensor("t", t).cpu().double()
+    if limits.isnan().any():
+        raise InputError(f"t has {int(limits.isnan().sum())} NaN value(s). Pass numbers.")
+    if _checks.spare_axis(limits.shape, shape) is not None:
+        return limits.reshape(*shape)
+    if limits.ndim in (0, len(shape)) and all(a in (1, b) for a, b in zip(limits.shape, shape, strict=False)):
+        return limits.expand(*shape)
+    raise InputError(
+        f"t has shape {tuple(limits.shape)}. Pass a number, or the predictions' shape {tuple(shape)}, in "
+        "which any axis may have length 1."
+    )
 
 
 def predict(

@@ -1,5 +1,6 @@
 """Predictions that speak the user's language: y's units, or y's labels."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,16 @@ class RescaledRegression(Regression):
         self.std = scale * self.std
         self.aleatoric_std = scale * self.aleatoric_std
         self.epistemic_std = scale * self.epistemic_std
+
+    @functools.cached_property
+    def mean_draws(self) -> Tensor:
+        return self._offset + self._scale * self._fields(self._mixture.parts.mean)
+
+    def _cdf(self, t: Tensor) -> Tensor:
+        return super()._cdf((t - self._offset) / self._scale)
+
+    def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
+        return self._offset + self._scale * super()._sample(draws, generator)
 
     def _quantile(self, level: float) -> Tensor:
         return self._offset + self._scale * super()._quantile(level)
