@@ -44,6 +44,10 @@ def blobs(rows: int = 320, apart: float = 0.7) -> Problem:
     return _split(nn.Sequential(nn.Linear(10, 24), nn.ReLU(), nn.Linear(24, 4)), Categorical(), x, y, rows)
 
 
+def softmax(rows: int = 200, apart: float = 0.7) -> Problem:
+    return blobs(rows, apart)._replace(model=nn.Sequential(nn.Linear(10, 4)))
+
+
 def tags(rows: int = 320) -> Problem:
     """Each token of a sequence has a label."""
     x = torch.randint(WORDS, (rows + 1000, TOKENS))

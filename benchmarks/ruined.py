@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import dither
-from benchmarks.own_loops import Problem, blobs, curve, line, own_loop, tags
+from benchmarks.own_loops import Problem, blobs, curve, line, own_loop, softmax, tags
 from dither.diagnostics import Diagnosis
 from dither.likelihoods import Gaussian
 from dither.priors import Flat, Normal
@@ -69,6 +69,7 @@ RUINS = [
     ),
     Ruin("mse_loss, network", curve, variational, {"loss": "mse"}, _NLL, {"loss": "nll"}),
     Ruin("batches as num_data", blobs, sampler, {"num_data": 10}, "Set num_data=320", {"num_data": 320}),
+    Ruin("epochs in num_data", softmax, variational, {"num_data": 76_800}, "cancel as if", {"num_data": 200}),
     Ruin(
         "rows for tokens",
         partial(tags, 64),

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dither
-from benchmarks.own_loops import Problem, blobs, curve, line, own_loop, tags
+from benchmarks.own_loops import Problem, blobs, curve, line, own_loop, softmax, tags
+from dither.diagnostics._subset import most_rows, paired_groups
 from dither.priors import Normal, ScaleMixture
 
 BBB, SAMPLER = "BayesByBackprop", "SGHMC"
@@ -57,6 +58,46 @@ def test_num_data_may_make_up_for_the_loss(method, loss, num_data):
 def test_many_held_out_rows_are_not_taken_for_a_chains_training_rows():
     problem = curve(40)
     assert not blamed(own_loop(problem, SAMPLER, steps=900), problem.test)
+
+
+@pytest.mark.parametrize("options", [{}, {"lr": 0.1}])
+def test_a_right_loop_that_ends_in_burn_in_is_told_to_run_longer(options):
+    problem = blobs(2000)
+    posterior = own_loop(problem, SAMPLER, steps=400, burn_in=None, **options)
+    diagnosis = posterior.diagnose(problem.train)
+    assert diagnosis.ok and any("during burn-in" in text for text in diagnosis.unconverged)
+
+
+def test_a_wrong_loop_that_ends_in_burn_in_is_given_away_by_its_gradients():
+    problem = curve()
+    assert "too wide" in blamed(own_loop(problem, SAMPLER, "mse", steps=1500, burn_in=None), problem.train)[0]
+
+
+def test_rows_that_cancel_are_not_taken_for_a_sample():
+    problem = softmax()
+    posterior, (x, y) = own_loop(problem, BBB, steps=2000, num_data=200 * 320), problem.train
+    assert "set num_data=200" in blamed(posterior, (x, y))[0]
+    assert any("taken for a sample" in note for note in posterior.diagnose((x[:20], y[:20])).notes)
+
+
+def test_a_sample_is_not_taken_for_all_the_rows():
+    problem = softmax(6400, apart=0.2)
+    posterior, (x, y) = own_loop(problem, BBB, steps=1000, batch_size=320), problem.train
+    for rows in torch.arange(200), y.argsort()[::32], torch.arange(3001):
+        assert not blamed(posterior, (x[rows], y[rows]))
+
+
+def test_a_sample_that_cancels_only_by_being_stratified_bounds_nothing():
+    """As in a weak classifier, a row's gradient is mostly its class's."""
+    y, of_class = torch.arange(1000) % 20, torch.randn(20, 200, dtype=torch.float64)
+    own = 0.3 * torch.randn(1000, 200, dtype=torch.float64)
+
+    def bound(own):
+        gradients = (of_class - of_class.mean(0))[y] + own
+        return most_rows(torch.stack([gradients[rows].sum(0) for rows in paired_groups(y, 64)]), 1000)
+
+    assert bound(own) is None
+    assert bound(own - own.mean(0)) < 2000
 
 
 def test_a_sum_over_all_the_rows_shows_in_the_spread():

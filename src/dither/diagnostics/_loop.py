@@ -52,7 +52,15 @@ def loop(
 
     # The rows may be only some of the fit's, and num_data may count tokens.
     fewest_rows, most_rows = sorted([rows, num_data])
-    if least_factor * num_data > BEARABLE_FACTOR * most_rows:
+    if (bound := found.get("most_rows") or math.inf) < most_rows and (
+        max(least_factor * num_data / bound, heats.narrowness(bound, is_small=is_small)) > BEARABLE_FACTOR
+    ):
+        yield _wrong(
+            f"num_data is {num_data:g}, but the gradients of these {rows} rows cancel as if they were all "
+            f"the data, so the posterior is too narrow. If they are, set num_data={rows}: a row counts once, "
+            f"however many epochs there are. {_CHECK}"
+        )
+    elif least_factor * num_data > BEARABLE_FACTOR * most_rows:
         yield _wrong(
             f"The loop's gradients were at least {least_factor:.2g} times those of the likelihood, so the "
             f"posterior is too narrow. {_CHECK} {_TOO_MUCH}"
@@ -66,9 +74,25 @@ def loop(
     elif (are_its_rows or found["weights"] < fewest_rows) and (
         wide := heats.wideness(fewest_rows)
     ) > BEARABLE_FACTOR:
-        yield _wrong(
-            f"The posterior is too wide for this likelihood, as if the data were over {wide:.3g} times "
-            f"smaller. {_CHECK} {_TOO_LITTLE}"
+        # A batch's gradient is no shorter than that of all the rows.
+        shortest = math.sqrt(max(found.get("mean_square", 0.0), 0.0))
+        is_short = 0 < BEARABLE_FACTOR * own.get("gradient_norm", 0.0) * num_data < shortest * fewest_rows
+        if is_short or heats.can_clear_the_run():
+            yield _wrong(
+                f"The posterior is too wide for this likelihood, as if the data were over {wide:.3g} times "
+                f"smaller. {_CHECK} {_TOO_LITTLE}"
+            )
+        else:
+            yield Finding(
+                f"The draws vary over {wide:.3g} times too much in the stiffest directions, as they often do "
+                "during burn-in, and the run ended before its temperature was taken. Run longer, or pass a "
+                "burn_in that the run outlasts.",
+                unconverged=True,
+            )
+    elif num_data > BEARABLE_FACTOR * rows and not (bound < num_data and heats.vouch_for(rows)):
+        yield Finding(
+            f"num_data is {num_data:g}, so these {rows} rows were taken for a sample of the data. If they "
+            f"are all of it, set num_data={rows}, or to the number of tokens if the loss is a mean over them."
         )
 
 
@@ -95,6 +119,10 @@ class _Heats:
             for name, row in found["tensors"].items()
             if self._target and row["curvature"] > ERRORS * row["curvature_error"]
         }
+
+    def can_clear_the_run(self) -> bool:
+        """A sampler takes no readings in burn-in, where its descent or its step may be what makes it hot."""
+        return self._is_mean_field or any("kinetic" in row for row in self._own.values())
 
     def wideness(self, rows: float) -> float:
         """The least by which the variance is too large. The data's part alone is at most 1."""

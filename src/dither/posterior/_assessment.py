@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from dither import metrics
 from dither.diagnostics import Diagnosis
+from dither.diagnostics._finding import BEARABLE_FACTOR
 from dither.diagnostics._mixing import FEWEST_DRAWS, descent, mixing
+from dither.diagnostics._subset import most_rows
 from dither.diagnostics._verdict import judge
 from dither.errors import InputError
 from dither.likelihoods import Categorical, Heteroscedastic, HeteroscedasticT
@@ -64,9 +66,18 @@ def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
         return {}
     if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
         return {}
-    batch = _sample(posterior, source.head(SKILL_ROWS), _gradients.affordable_rows(posterior, source.head(2)))
+    affordable = _gradients.affordable_rows(posterior, source.head(2))
+    batch = _sample(posterior, source.head(SKILL_ROWS), affordable)
+    # Only the whole of the rows can show that they are all the data.
+    passes = _gradients.PASSES * affordable // source.rows
     try:
-        return {"gradients": _gradients.measure_gradients(posterior, batch) | {"rows": source.rows}}
+        found = _gradients.measure_gradients(posterior, batch) | {"rows": source.rows}
+        if passes and settings["num_data"] > BEARABLE_FACTOR * source.rows:
+            whole = source.head(source.rows)
+            found["most_rows"] = most_rows(
+                _gradients.group_gradients(posterior, whole, passes), len(whole[1])
+            )
+        return {"gradients": found}
     except (RuntimeError, ValueError) as error:  # a user's likelihood may lack a second derivative
         return {"gradients": {"error": str(error).partition("\n")[0]}}
 

@@ -101,11 +101,20 @@ def _keeping_what_is_known(
 
 
 def _with_pilots(
-    chosen: Adjustments, problem: Problem, source: Source, planner: Planner, *, has_seen: bool, **running: Any
+    chosen: Adjustments,
+    problem: Problem,
+    source: Source,
+    planner: Planner,
+    *,
+    has_seen: bool,
+    seed: int,
+    compiled: bool | None,
 ) -> Adjustments:
     """Where the training rows' residuals would pass for the noise."""
     plan = planner(source)
-    pilots = functools.partial(_cross_validation.cross_validate, source, afresh=has_seen, **running)
+    pilots = functools.partial(
+        _cross_validation.cross_validate, source, afresh=has_seen, seed=seed, compiled=compiled
+    )
     is_centred = chosen.prior_stds or problem.has_centred_prior
     if has_seen and is_centred and not _predicts_spread(problem.likelihood):
         plain, plain_planner = _plain_map(problem, chosen, plan)
