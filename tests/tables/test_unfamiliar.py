@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tables.estimators import fit, houses, regressor
 
-from dither import BayesianRegressor
+from dither import BayesianRegressor, load
 from dither.tables._familiarity import Familiarity
 
 ERRORS = 4
@@ -141,6 +141,23 @@ def test_the_estimator_flags_far_cells_and_new_categories():
     assert regressor().false_alarm_rate_ == 1 / 151
     for changed in (new.assign(area=1e300), new.assign(town="Dover"), new.assign(sold="2030-01-01")):
         assert regressor().unfamiliar(changed).all()
+
+
+def test_any_date_after_the_last_is_flagged_and_counts_towards_the_rate(tmp_path):
+    x = pd.DataFrame({"day": pd.date_range("2021-01-01", periods=430), "level": np.arange(430) % 11})
+    fit(BayesianRegressor, x[:400], x.level[:400]).save(tmp_path / "model")
+    estimator = load(tmp_path / "model")
+    assert estimator.unfamiliar(x[400:]).all()
+    assert estimator.unfamiliar(x[:400]).mean() < 0.03
+    assert estimator.false_alarm_rate_ == pytest.approx(2 / 201 + 1 / 400)
+
+
+def test_a_file_that_has_no_latest_dates_keeps_its_flags():
+    x = torch.tensor(correlated(np.random.default_rng(0), 400), dtype=torch.float32)
+    familiarity = fitted_to(x[:20].numpy())
+    tree = familiarity.with_dates(x[:20], [0]).describe()
+    del tree["dates"], tree["latest"]
+    np.testing.assert_array_equal(Familiarity.from_description(tree).unfamiliar(x), familiarity.unfamiliar(x))
 
 
 def test_new_categories_count_towards_the_rate_unless_they_are_usual():

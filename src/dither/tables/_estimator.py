@@ -68,6 +68,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         familiarity = Familiarity.fit(x, rate, random).with_categories(
             *_new_categories.survey(encoder, frame, rate)
         )
+        familiarity = familiarity.with_dates(x, [one.start for one in encoder.columns if one.kind == "date"])
         # Nothing is kept until all has worked, so that a failed fit leaves an earlier one whole.
         self._adopt(encoder, ensembles, familiarity, np.mean(importances, axis=0), meaning)
         self._adopt_names(all(isinstance(name, str) for name in frame.columns), targets.names)

@@ -4,6 +4,9 @@ A row has three measures of strangeness: its most extreme cell, its Mahalanobis 
 to the nearest prototype. One part of the rows gives their geometry, a second puts them on one scale, and
 the rest sets the threshold on the largest. If a new row is exchangeable with those m calibration rows, it
 exceeds the k-th highest of their scores with probability at most k/(m + 1).
+
+A date after the last one of training is unfamiliar too. None of the measures would notice it: the next day is
+as near to the training rows as any of them is to another.
 """
 
 import dataclasses
@@ -77,7 +80,10 @@ class Geometry:
 
 @dataclasses.dataclass(frozen=True)
 class Familiarity:
-    """`false_alarm_rate` is what the rows allowed. In `open_ended` columns, new categories are usual."""
+    """`false_alarm_rate` is what the rows allowed. In `open_ended` columns, new categories are usual.
+
+    `dates` are the inputs that rise with a date, and `latest` their highest values in training.
+    """
 
     geometry: Geometry
     typical: Tensor
@@ -85,6 +91,8 @@ class Familiarity:
     threshold: float
     false_alarm_rate: float
     open_ended: list[str] = dataclasses.field(default_factory=list)
+    dates: list[int] = dataclasses.field(default_factory=list)
+    latest: list[float] = dataclasses.field(default_factory=list)
 
     @classmethod
     def fit(cls, x: Tensor, rate: float, random: np.random.Generator) -> "Familiarity":
@@ -123,9 +131,18 @@ class Familiarity:
         rate = min(self.false_alarm_rate + chance_of_new, 1.0)
         return dataclasses.replace(self, false_alarm_rate=rate, open_ended=open_ended)
 
+    def with_dates(self, x: Tensor, dates: list[int]) -> "Familiarity":
+        """A row that alone has the last date would be flagged had it been held out, which gives the rate."""
+        latest = x[:, dates].amax(0)
+        last = x[:, dates] == latest
+        chance = float((last & (last.sum(0) == 1)).any(1).double().mean())
+        rate = min(self.false_alarm_rate + chance, 1.0)
+        return dataclasses.replace(self, false_alarm_rate=rate, dates=dates, latest=latest.tolist())
+
     def unfamiliar(self, x: Tensor) -> np.ndarray:
         scores = ((self.geometry.measures(x) - self.typical) / self.spread).amax(1)
-        return (scores > self.threshold + _TIE).numpy()
+        later = (x[:, self.dates] > x.new_tensor(self.latest)).any(1)
+        return ((scores > self.threshold + _TIE) | later).numpy()
 
     def describe(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
