@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from scipy import stats
 from sklearn import metrics as reference
 
 import dither
@@ -30,6 +31,11 @@ def test_regression_scores_match_the_metrics(evaluate, regression, houses):
     assert found["mae"] == pytest.approx(reference.mean_absolute_error(y, p.mean))
     assert found["r2"] == pytest.approx(reference.r2_score(y, p.mean))
     assert found["nll"] == pytest.approx(metrics.nll(p, y))
+    assert found["crps"] == pytest.approx(metrics.crps(p, y), rel=0.01)
+    lower, upper = (end.numpy() for end in p.interval(0.9))
+    assert [found["below_interval"], found["above_interval"]] == pytest.approx(
+        [(y < lower).mean(), (y > upper).mean()]
+    )
     for level, covered in found["coverage_by_level"].items():
         assert covered == pytest.approx(metrics.coverage(p, y, level=float(level)))
     linear = found["baselines"]["linear"]
@@ -57,6 +63,26 @@ def test_the_coverage_of_counts_is_that_of_their_intervals(evaluate, houses, tmp
     assert parsed(run)["coverage"] == pytest.approx(expected)
     assert list(parsed(run)["baselines"]) == ["constant"]
     assert "saved without baselines" in run.err
+
+
+def test_baselines_saved_with_normal_noise_and_no_levels_are_still_scored(
+    evaluate, regression, houses, tmp_path
+):
+    model, frame = dither.load(regression.model), houses(seed=1)
+    weights = [[50.0] + [0.0] * (model._encoder.width - 1)]
+    linear, constant = (
+        {"weights": weights, "intercept": [-20.0], "noise": 25.0},
+        {"intercept": [-20.0], "noise": 60.0},
+    )
+    model._about = {"baselines": {"linear": linear, "constant": constant}}
+    model.save(tmp_path / "model")
+    found = parsed(evaluate(tmp_path / "model", frame, "--json"))["baselines"]
+    errors = frame.price + 20 - 50 * model._encoder.transform(frame).values[:, 0]
+    assert found["linear"]["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)))
+    assert found["linear"]["nll"] == pytest.approx(-stats.norm.logpdf(errors, scale=25).mean())
+    assert found["constant"]["coverage"] == pytest.approx(
+        np.mean(abs(frame.price + 20) < 1.645 * 60), abs=0.01
+    )
 
 
 def test_unseen_classes_and_missing_targets_are_reported(evaluate, classification, houses):

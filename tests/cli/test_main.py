@@ -1,10 +1,13 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import typer
 
 import dither
-from dither.cli import main
+from dither.cli import _app, main
 
 
 def heavy_imports(code):
@@ -53,3 +56,12 @@ def test_an_unusable_folder_gives_a_message_and_no_traceback(tmp_path):
     assert result.returncode == 1
     assert result.stderr.startswith(f"Error: Cannot write in {tmp_path / 'taken'}")
     assert "Traceback" not in result.stderr
+
+
+def test_messages_name_only_options_that_exist():
+    commands = typer.main.get_command(_app).commands.values()
+    options = {name for command in commands for parameter in command.params for name in parameter.opts}
+    package = Path(dither.__file__).parent
+    sources = [path for folder in ("cli", "report", "tables") for path in (package / folder).glob("*.py")]
+    named = {name for path in sources for name in re.findall(r"--[a-z][a-z-]+", path.read_text("utf-8"))}
+    assert named - options == {"--help", "--version"}

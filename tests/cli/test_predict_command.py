@@ -34,6 +34,32 @@ def test_regression_gives_the_estimators_figures_for_every_row(cli, regression, 
     np.testing.assert_allclose(table[REGRESSION], np.transpose(columns), rtol=1e-6)
 
 
+def test_quantiles_and_the_chance_of_exceeding_a_value_are_added(cli, regression, houses):
+    options = "--quantiles", "0.05,.5", "--quantiles", "0.5", "--above", "-20", "--above", "1.5"
+    table = cli("predict", regression.model, regression.table, *options).table()
+    added = ["q_0.05", "q_0.5", "p_above_-20", "p_above_1.5"]
+    assert list(table) == [*REGRESSION, *added, "unfamiliar"]
+    p = dither.load(regression.model).predict_distribution(houses())
+    expected = [table.lower, p.quantile(0.5), 1 - p.cdf(-20), 1 - p.cdf(1.5)]
+    np.testing.assert_allclose(table[added], np.transpose(expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("--quantiles", "10,90"), ("--quantiles", "0.1,half"), ("--above", "nan")]
+)
+def test_a_question_that_makes_no_sense_is_refused(cli, regression, option, value):
+    run = cli("predict", regression.model, regression.table, option, value)
+    assert (run.code, run.out) == (1, "")
+    assert run.err.startswith(f"Error: {option} ")
+
+
+@pytest.mark.parametrize("option", ["--quantiles", "--above"])
+def test_classes_have_no_quantiles(cli, classification, option):
+    run = cli("predict", classification.model, classification.table, option, 0.5)
+    assert run.code == 1
+    assert f"{option} is for regression" in run.err
+
+
 def test_classification_gives_a_probability_for_each_class(cli, classification, houses):
     table = cli("predict", classification.model, classification.table).table()
     assert list(table) == ["label", "p_flat", "p_house", "epistemic", "aleatoric", "unfamiliar"]

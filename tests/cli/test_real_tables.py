@@ -36,4 +36,5 @@ def test_a_table_goes_from_fit_to_predict(cli, data_dir, tmp_path, name, target,
     assert len(predictions) == rows
     assert np.isfinite(predictions.select_dtypes("number")).all(axis=None)
     scores = json.loads(cli("evaluate", model, table, "--json").out)
-    assert scores["nll"] < scores["baselines"]["constant"]["nll"]
+    loss = "crps" if scores["task"] == "regression" else "nll"
+    assert scores[loss] < scores["baselines"]["constant"][loss]

@@ -1,4 +1,5 @@
 import base64
+import re
 import warnings
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -66,6 +67,23 @@ def test_the_page_has_every_part_and_needs_no_other_file(regression):
     assert all(address.startswith("data:") for address in found.addresses)
     assert "url(" not in found.text
     assert "@import" not in found.text
+
+
+def test_the_page_gives_no_advice_that_the_command_cannot_follow(regression):
+    problems = regression[1].diagnose().unconverged
+    assert "epochs" in " ".join(problems)
+    text = Page(*regression).text
+    assert problems[0][:20] in text
+    assert not re.search(r"epochs|burn_in|max_draws|\blr\b|add chains", text)
+
+
+@pytest.mark.filterwarnings("ignore:The fit has not learned")
+def test_a_rare_class_is_shown_by_how_well_it_is_found():
+    study = study_of(lambda response: np.where(response > 7300, "bought", "passed"), group=["a", "b", "c"])
+    found = Page(study, fitted(study, SETTINGS), trial(study, SETTINGS))
+    assert "Finding the rare class" in found.text
+    assert "The probability of 'bought'" in found.text
+    assert "a lift of" in found.text
 
 
 def test_names_stay_text_in_the_page_and_in_its_figures():

@@ -24,9 +24,11 @@ def evaluate(
     """Score a model on a table that has the target column."""
     estimator = open_model(model, table)
     target = _target_name(estimator, model)
-    from dither.report._verdict import judge, score_table
+    from dither.report._score_table import score_table
+    from dither.report._verdict import judge
     from dither.tables import _evaluation
-    from dither.tables._names import counted, find_column, quoted
+    from dither.tables._groups import group_numbers
+    from dither.tables._names import counted, find_column, matching_columns, quoted
     from dither.tables._prediction_table import input_names, model_inputs
 
     expected = [*input_names(estimator), target]
@@ -38,8 +40,11 @@ def evaluate(
     inputs, notes = model_inputs(estimator, read.frame.drop(columns=column), spare=())
     for text in [*read.notes, *notes]:
         note(text)
+    group = estimator._about.get("roles", {}).get("group")
+    found = matching_columns(read.frame.columns, group) if group else []
+    groups = group_numbers(read.frame[found[0]], estimator._encoder.na) if found else None
     with warnings_shown():
-        evaluation = _evaluation.evaluate(estimator, inputs, read.frame[column])
+        evaluation = _evaluation.evaluate(estimator, inputs, read.frame[column], groups)
     for text in evaluation.notes:
         note(text)
     if as_json:

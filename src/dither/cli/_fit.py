@@ -56,6 +56,10 @@ def fit(
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Hold out the latest rows by this column.")
     ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Hold out whole groups, such as patients, by this column."),
+    ] = None,
     na: Annotated[
         list[str] | None,
         typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
@@ -104,6 +108,7 @@ def fit(
         target,
         drop=named_columns(read.frame.columns, drop),
         time=time,
+        group=group,
         na=na or (),
         task=task and task.value,
         likelihood=likelihood.value,
@@ -162,7 +167,8 @@ def _introduce(study: "Study") -> None:
 
 
 def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
-    from dither.report._verdict import judge, score_table, unchecked
+    from dither.report._score_table import score_table
+    from dither.report._verdict import judge, unchecked
     from dither.tables._fitting import trial
 
     if study.held_out is None:
@@ -176,5 +182,5 @@ def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
     say()
     say(f"Scores on {evaluation.rows:,} held-out rows, {study.split}:")
     show_scores(score_table(evaluation))
-    show_verdict(judge(evaluation, warned=bool(study.warnings)))
+    show_verdict(judge(evaluation, warned=bool(study.warnings), caveats=study.caveats))
     return evaluation

@@ -119,15 +119,16 @@ def _shown_classes(study: Study) -> list[int]:
     if study.classes is None:
         return []
     if len(study.classes) == 2:
-        return [1]
+        return [int(study.y.mean() <= 0.5)]
     return sorted(np.argsort(-np.bincount(study.y), kind="stable")[:_MOST_CURVES].tolist())
 
 
 def _number_checks(own: Numbers, evaluation: Evaluation) -> list[Picture]:
     levels, intervals = np.linspace(0.025, 0.975, 39), evaluation.intervals
-    covered = np.array([own.coverage(level) for level in levels])
+    covered = np.array([1 - own.truth.mean(own.shared_misses(level).sum(0)) for level in levels])
     assert intervals is not None
     some = f" A sample of {len(intervals.actual)} rows." if len(intervals.actual) < evaluation.rows else ""
+    ties = " A value on an interval's end counts in part." if (own.up_to - own.below > 0.01).any() else ""
     return [
         Picture(
             "Predicted against actual",
@@ -136,32 +137,43 @@ def _number_checks(own: Numbers, evaluation: Evaluation) -> list[Picture]:
         ),
         Picture(
             "Calibration",
-            "Below the diagonal the intervals are too narrow, and above it too wide.",
-            _render(lambda axes: _plots.coverage_curve(axes, levels, covered, evaluation.rows), _LARGE),
+            f"Below the diagonal the intervals are too narrow, and above it too wide.{ties}",
+            _render(lambda axes: _plots.coverage_curve(axes, levels, covered, own.truth.group_count), _LARGE),
         ),
     ]
 
 
 def _label_checks(own: Labels, evaluation: Evaluation) -> list[Picture]:
-    names = evaluation.classes or []
-    if len(names) == 2:
-        event, probability, happened = quoted(names[1]), own.second, own.actual == 1
-    else:
+    names, ranking = evaluation.classes or [], own.ranking
+    if ranking is None:
         event, probability, happened = "the predicted class", own.confidence, own.right
+    else:
+        event, probability, happened = quoted(names[ranking.rarer]), ranking.probability, ranking.happened
+    rare = ranking is not None and ranking.is_rare
+
+    def draw_reliability(axes: Axes) -> None:
+        _plots.reliability(axes, probability, happened)
+        if rare:
+            top = min(1.1 * max(axes.collections[0].get_datalim(axes.transData).max), 1)
+            axes.set(xlim=(0, top), ylim=(0, top))
+            for axis in (axes.xaxis, axes.yaxis):
+                axis.set_major_formatter(PercentFormatter(1))
+
+    calibration = Picture(
+        "Calibration",
+        f"The probability of {event}, against how often it was the actual one. The bars show the range "
+        "of chance, and should reach the diagonal.",
+        _render(draw_reliability, _LARGE),
+    )
+    # A rare class is seldom the likeliest one, so a table of right and wrong answers would show nothing.
+    if ranking is not None and rare:
+        caption = f"How much of {event} is found by taking the rows where it is likeliest first."
+        address = _render(lambda axes: _plots.gains(axes, *ranking.gains, ranking.share), _LARGE)
+        return [Picture("Finding the rare class", caption, address), calibration]
     counts, shown = _confusion(own, names)
-    return [
-        Picture(
-            "Predicted against actual",
-            "The number of rows of each kind. Those on the diagonal are right.",
-            _render(lambda axes: _plots.confusion(axes, counts, shown), _LARGE),
-        ),
-        Picture(
-            "Calibration",
-            f"The probability of {event}, against how often it was the actual one. The bars show the range "
-            "of chance, and should reach the diagonal.",
-            _render(lambda axes: _plots.reliability(axes, probability, happened), _LARGE),
-        ),
-    ]
+    caption = "The number of rows of each kind. Those on the diagonal are right."
+    address = _render(lambda axes: _plots.confusion(axes, counts, shown), _LARGE)
+    return [Picture("Predicted against actual", caption, address), calibration]
 
 
 def _confusion(own: Labels, names: list[str]) -> tuple[np.ndarray, list[str]]:

@@ -7,7 +7,8 @@ import jinja2
 
 import dither
 from dither.report import _figures
-from dither.report._verdict import judge, score_table, unchecked
+from dither.report._score_table import score_table
+from dither.report._verdict import judge, unchecked
 from dither.tables._evaluation import Evaluation
 from dither.tables._names import tidy
 from dither.tables._study import Study
@@ -36,7 +37,9 @@ def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str
         chains=len(model.posterior_._components),
         seed=model.random_state,
         version=dither.__version__,
-        verdict=judge(evaluation, warned=bool(study.warnings)) if evaluation else unchecked(study.split),
+        verdict=judge(evaluation, warned=bool(study.warnings), caveats=study.caveats)
+        if evaluation
+        else unchecked(study.split),
         warnings=warnings,
         evaluation=evaluation,
         scores=evaluation and score_table(evaluation),
@@ -45,7 +48,8 @@ def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str
         legend=_figures.class_legend(study),
         mixing=_mixing(model, diagnosis.measures),
         traces=_figures.chains(study, model),
-        diagnosis=diagnosis,
+        # The advice after the first sentence names settings that the command does not have.
+        unconverged=[f"{text.partition('. ')[0].rstrip('.')}." for text in diagnosis.unconverged],
         shares=shares,
     )
 

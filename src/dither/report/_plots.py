@@ -68,6 +68,15 @@ def reliability(
     _diagonal(axes, "stated probability", "how often it was so")
 
 
+def gains(axes: Axes, taken: np.ndarray, found: np.ndarray, share: float) -> None:
+    """How much of a class, which is a `share` of all rows, is found as more of the rows are taken."""
+    axes.plot(taken, found, color=_MAIN, lw=2, label="this model", clip_on=False)
+    axes.plot([0, 1], [0, 1], color=GUIDE, lw=1, ls=":", label="in random order")
+    axes.plot([0, share, 1], [0, 1, 1], color=GUIDE, lw=1, ls="--", label="perfect", clip_on=False)
+    _diagonal(axes, "rows taken", "share of the class found")
+    axes.legend(loc="lower right", frameon=False)
+
+
 def predicted_against_actual(
     axes: Axes, actual: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
 ) -> None:

@@ -204,6 +204,10 @@ def _kind_of_labels(column: pd.Series, na: MissingCodes, *, declared: bool = Fal
     return "boolean" if {TRUTH.get(key) for key in labels.keys} == {True, False} else "category"
 
 
+def is_called_an_identifier(name: object) -> bool:
+    return bool(_ID_NAME.fullmatch(_words(name)))
+
+
 def _words(name: object) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name)).lower().strip()
 

@@ -1,7 +1,7 @@
 """Scores a fitted estimator, and its baselines, on rows whose target is known."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,14 @@ from dither.tables import _baselines
 from dither.tables._columns import known_labels
 from dither.tables._encoding import Encoded
 from dither.tables._names import as_text, counted, label_key, listed, quoted
-from dither.tables._scores import LEVELS, UNSEEN, Forecast, Labels, Numbers
+from dither.tables._scores import LEVELS, UNSEEN, Forecast, Labels, Numbers, sample_crps
 from dither.tables._task import read_target
+from dither.tables._truth import Truth
 
 MODEL, LINEAR, CONSTANT = "model", "linear", "constant"
 _SAMPLE_ROWS = 300
+# For the CRPS: in all, and at least and at most for a row. Their noise averages out over the rows.
+_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 2**22, 32, 2048
 
 
 class Intervals(NamedTuple):
@@ -37,6 +40,7 @@ class Evaluation:
     intervals: Intervals | None  # At 90%, for a sample of the rows.
     skipped: int
     notes: list[str]
+    roles: dict[str, str] = field(default_factory=dict)  # As in the model's study.
 
     @property
     def own(self) -> Forecast:
@@ -63,51 +67,63 @@ class Evaluation:
             result["coverage_by_level"] = {str(level): self.own.coverage(level) for level in LEVELS}
         else:
             result["unseen_classes"] = self.unseen
+            if self.classes and self.own.ranking:
+                result["rarer_class"] = self.classes[self.own.ranking.rarer]
         return result | {"baselines": scores}
 
 
-def evaluate(model: Any, inputs: pd.DataFrame, truth: pd.Series) -> Evaluation:
-    """`truth` is a column as the file has it. Rows where it is missing are counted and skipped."""
+def evaluate(
+    model: Any, inputs: pd.DataFrame, column: pd.Series, groups: np.ndarray | None = None
+) -> Evaluation:
+    """`column` is the target as the file has it. Rows where it is missing are counted and skipped."""
     classes = [as_text(label) for label in model.classes_] if hasattr(model, "classes_") else None
-    target = read_target(truth, model._task, model._encoder.na)
+    target = read_target(column, model._task, model._encoder.na)
     if not target.present.any():
-        raise InputError(f"No row has a value for the target {quoted(truth.name)}, so none can be scored.")
+        raise InputError(f"No row has a value for the target {quoted(column.name)}, so none can be scored.")
     actual, notes = target.values[target.present], []
     unseen: dict[str, int] = {}
-    if skipped := len(truth) - len(actual):
-        notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(truth.name)}.")
+    if skipped := len(column) - len(actual):
+        notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(column.name)}.")
         inputs = inputs[target.present]
     if classes is not None and target.classes is not None:
         actual, unseen = _renumbered(actual, target.classes, classes)
     if classes is not None and sum(unseen.values()) == len(actual):
         raise InputError(
-            f"No row can be scored: {quoted(truth.name)} holds {listed(unseen)}, and the model's classes are "
-            f"{listed(classes)}. Spell them as in training."
+            f"No row can be scored: {quoted(column.name)} holds {listed(unseen)}, and the model's classes "
+            f"are {listed(classes)}. Spell them as in training."
         )
     if unseen:
         notes.append(
             f"The model never met the class{'es' * (len(unseen) > 1)} {listed(unseen)} "
             f"({counted(sum(unseen.values()), 'row')}). That counts as wrong, and is left out of the NLL."
         )
+    truth = Truth.of(actual, groups=None if groups is None else groups[target.present])
     baselines = model._about.get("baselines")
     if baselines is None:
         notes.append(
             "The model was saved without baselines, so the constant is the best one for this very table."
         )
-        known = actual if classes is None else actual[actual != UNSEEN]
+        known = truth if classes is None else truth[actual != UNSEEN]
         baselines = {CONSTANT: _baselines.constant(known, len(classes or ()))}
 
     parts: dict[str, list[Any]] = defaultdict(list)
     flagged = 0
     encoded = model._encode(inputs)
+    read = {
+        name: _baselines.Inputs.read(one, encoded, inputs, model._encoder.na)
+        for name, one in baselines.items()
+    }
+    samples = min(max(_SAMPLES // len(truth), _FEWEST_SAMPLES), _MOST_SAMPLES)
     for rows, distribution, unfamiliar in model._in_batches(encoded):
         flagged += int(unfamiliar.sum())
-        parts[MODEL].append((_numbers if classes is None else _labels)(distribution, actual[rows]))
-        x = encoded.rows(rows)
+        if classes is None:
+            parts[MODEL].append(_numbers(distribution, truth[rows], samples, seed=rows.start))
+        else:
+            parts[MODEL].append(Labels.of(truth[rows], distribution._log_mixture().numpy()))
         for name, baseline in baselines.items():
-            parts[name].append(_baseline_forecast(baseline, x, actual[rows]))
+            parts[name].append(_baselines.forecast(baseline, read[name], rows, truth[rows]))
     return Evaluation(
-        forecasts={name: type(batches[0]).joined(batches) for name, batches in parts.items()},
+        forecasts={name: type(batches[0]).joined(truth, batches) for name, batches in parts.items()},
         classes=classes,
         unseen=unseen,
         unfamiliar=flagged / len(actual),
@@ -115,6 +131,7 @@ def evaluate(model: Any, inputs: pd.DataFrame, truth: pd.Series) -> Evaluation:
         intervals=_intervals(model, encoded, actual) if classes is None else None,
         skipped=skipped,
         notes=notes,
+        roles=model._about.get("roles", {}),
     )
 
 
@@ -128,25 +145,17 @@ def _renumbered(actual: np.ndarray, met: np.ndarray, classes: list[str]) -> tupl
     return places[actual], {as_text(met[at]): int(counts[at]) for at in np.flatnonzero(places == UNSEEN)}
 
 
-def _numbers(distribution: Any, actual: np.ndarray) -> Numbers:
-    """One value of the cdf tells of every interval whether it covers, at a fraction of a quantile's cost."""
-    y, mixture = torch.tensor(actual).reshape(distribution.mean.shape), distribution._mixture
-    standard = distribution._targets(y)
-    up_to = mixture.cdf(standard)
-    below = mixture.cdf(standard - 1) if mixture._discrete else up_to
-    fields = distribution.mean, -distribution.log_prob(y), below, up_to
-    return Numbers(actual, *(field.flatten().numpy() for field in fields))
-
-
-def _labels(distribution: Any, actual: np.ndarray) -> Labels:
-    return Labels.of(actual, distribution._log_mixture().numpy())
-
-
-def _baseline_forecast(baseline: _baselines.Baseline, x: np.ndarray, actual: np.ndarray) -> Forecast:
-    predicted = _baselines.predict(baseline, x)
-    if "noise" in baseline:
-        return Numbers.normal(actual, predicted, baseline["noise"])
-    return Labels.of(actual, predicted)
+def _numbers(distribution: Any, truth: Truth, samples: int, *, seed: int) -> Numbers:
+    """The cdf tells whether any interval covers, and samples give the CRPS. Quantiles cost far more."""
+    y = torch.tensor(truth.values).reshape(distribution.mean.shape)
+    # Far enough to leave out a tie, and too near to leave out anything else.
+    just_under = y - (1e-6 * distribution.std).clamp(max=0.5)
+    fields = distribution.mean, -distribution.log_prob(y), distribution.std
+    mean, nll, std, below, up_to = (
+        one.flatten().numpy() for one in (*fields, distribution.cdf(just_under), distribution.cdf(y))
+    )
+    crps = sample_crps(distribution.sample(samples, seed=seed).flatten(1).numpy(), truth.values)
+    return Numbers(truth, mean, nll, std, crps, below, up_to)
 
 
 def _intervals(model: Any, encoded: Encoded, actual: np.ndarray) -> Intervals:

@@ -12,6 +12,7 @@ from dither.tables._classifier import BayesianClassifier
 from dither.tables._evaluation import CONSTANT, LINEAR, Evaluation, evaluate
 from dither.tables._regressor import BayesianRegressor
 from dither.tables._study import Study
+from dither.tables._truth import Truth
 
 
 def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
@@ -21,7 +22,9 @@ def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
     # Any warning would be about a model that is thrown away.
     with warnings.catch_warnings(action="ignore", category=DitherWarning):
         model = fitted(study, settings, ~held_out)
-        return evaluate(model, study.settled[held_out], _target(study, held_out))
+        return evaluate(
+            model, study.settled[held_out], _target(study, held_out), _part(study.groups, held_out)
+        )
 
 
 def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = None) -> Any:
@@ -36,14 +39,17 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
     if study.classes is not None:
         # The earliest rows need not have every class.
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
-    some = _baselines.rows_for_linear(y, classes, model._encoder.width)
-    x = model._encoder.transform(settled.iloc[some]).values
-    model._about["conventions"] = study.conventions
+    truth = Truth.of(y, groups=_part(study.groups, rows))
+    model._about["roles"] = study.roles
     model._about["baselines"] = {
-        LINEAR: _baselines.linear(x, y[some], classes),
-        CONSTANT: _baselines.constant(y, classes),
+        LINEAR: _baselines.linear(model._encoder, settled, truth, classes),
+        CONSTANT: _baselines.constant(truth, classes),
     }
     return model
+
+
+def _part(values: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:
+    return None if values is None else values[rows]
 
 
 def _target(study: Study, rows: np.ndarray | slice) -> pd.Series:

@@ -1,6 +1,7 @@
 """Chooses the rows that a trial fit does not see."""
 
 import numpy as np
+import pandas as pd
 
 from dither.errors import InputError
 
@@ -30,17 +31,39 @@ def by_class(classes: np.ndarray, seed: int) -> np.ndarray:
     return held & (rank < counts[codes] - 1)
 
 
+def by_group(groups: np.ndarray, seed: int) -> np.ndarray:
+    """Whole groups, of which there must be two or more."""
+    distinct, places = np.unique(groups, return_inverse=True)
+    return _last(np.random.default_rng(seed).permutation(len(distinct))[places])
+
+
+def latest_groups(groups: np.ndarray, times: np.ndarray, name: str) -> np.ndarray:
+    """The whole groups that begin last."""
+    starts = pd.Series(times).groupby(groups).transform("min").to_numpy()
+    if pd.Series(starts).nunique() < 2:
+        raise InputError(
+            f"Every group begins at the same {name!r}, so none is later than another. Give --group alone to "
+            "score new groups, or --time alone to score later rows of the same groups."
+        )
+    return _last(starts)
+
+
 def latest(times: np.ndarray, name: str) -> np.ndarray:
     """Rows of one time stay together. Those with none (NaN) are trained on."""
-    distinct, counts = np.unique(times[~np.isnan(times)], return_counts=True)
-    if len(distinct) < 2:
+    if (distinct := pd.Series(times).nunique()) < 2:
         raise InputError(
-            f"Column {name!r} has {len(distinct)} distinct time(s), so no rows are later than others. "
+            f"Column {name!r} has {distinct} distinct time(s), so no rows are later than others. "
             "Give --time another column, or leave it out."
         )
+    return _last(times)
+
+
+def _last(order: np.ndarray) -> np.ndarray:
+    """About the wanted share of the rows, without parting equals."""
+    distinct, counts = np.unique(order[~np.isnan(order)], return_counts=True)
     from_each_on = counts[::-1].cumsum()[::-1]
-    first = 1 + np.abs(np.log(from_each_on[1:] / _wanted(len(times)))).argmin()
-    return times >= distinct[first]
+    first = 1 + np.abs(np.log(from_each_on[1:] / _wanted(len(order)))).argmin()
+    return order >= distinct[first]
 
 
 def _wanted(rows: int) -> int:

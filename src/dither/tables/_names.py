@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -91,6 +92,11 @@ def listed(names: Collection[Any]) -> str:
     shown = ", ".join(quoted(name) for name in list(names)[:_MOST_NAMES_LISTED])
     beyond = len(names) - _MOST_NAMES_LISTED
     return f"{shown} and {beyond:,} more" if beyond > 0 else shown
+
+
+def as_argument(text: str) -> str:
+    """As it must be typed after an option."""
+    return text if re.fullmatch(r"[\w.,-]+", text) else shlex.quote(text)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """An estimator's predictions for a table, as CSV, a batch at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,8 +17,18 @@ _Columns = list[tuple[str, pa.Array]]
 class PredictionTable:
     """Iterate for the bytes. `unfamiliar` and `notes` fill in on the way."""
 
-    def __init__(self, model: Any, frame: pd.DataFrame, *, level: float, keep: Sequence[str]) -> None:
-        self._model, self._level, self._kept = model, level, frame[list(keep)]
+    def __init__(
+        self,
+        model: Any,
+        frame: pd.DataFrame,
+        *,
+        level: float,
+        keep: Sequence[str],
+        quantiles: Sequence[float] = (),
+        above: Sequence[float] = (),
+    ) -> None:
+        self._model, self._kept = model, frame[list(keep)]
+        self._level, self._quantiles, self._above = level, quantiles, above
         self._inputs, self.notes = model_inputs(model, frame, spare=keep)
         self.unfamiliar = 0
 
@@ -33,7 +44,7 @@ class PredictionTable:
 
     def _columns(self, distribution: Any) -> _Columns:
         if self._model._task == "regression":
-            targets = _regression_columns(distribution, self._level)
+            targets = _regression_columns(distribution, self._level, self._quantiles, self._above)
         else:
             each = distribution if isinstance(distribution, list) else [distribution]
             targets = [_classification_columns(one) for one in each]
@@ -83,15 +94,25 @@ def model_inputs(model: Any, frame: pd.DataFrame, *, spare: Sequence[str]) -> tu
     return inputs.set_axis(range(count), axis=1), ["The model has no column names, so they go by position."]
 
 
-def _regression_columns(distribution: Any, level: float) -> list[_Columns]:
+def _regression_columns(
+    distribution: Any, level: float, quantiles: Sequence[float], above: Sequence[float]
+) -> list[_Columns]:
     lower, upper = distribution.interval(level)
-    fields = {name: getattr(distribution, name) for name in ("mean", "std", "epistemic_std", "aleatoric_std")}
-    fields |= {"lower": lower, "upper": upper}
+    amounts = {
+        name: getattr(distribution, name) for name in ("mean", "std", "epistemic_std", "aleatoric_std")
+    }
+    amounts |= {"lower": lower, "upper": upper}
+    amounts |= {f"q_{as_text(q)}": distribution.quantile(q) for q in quantiles}
+    chances = {f"p_above_{as_text(value)}": 1 - distribution.cdf(value) for value in above}
     arrays = {
-        name: (field[:, None] if field.ndim == 1 else field).numpy().T for name, field in fields.items()
+        name: (field[:, None] if field.ndim == 1 else field).numpy().T
+        for name, field in (amounts | chances).items()
     }
     return [
-        [(name, number_cells(values[target], resolving=std)) for name, values in arrays.items()]
+        [
+            (name, number_cells(values[target], resolving=std if name in amounts else math.inf))
+            for name, values in arrays.items()
+        ]
         for target, std in enumerate(arrays["std"])
     ]
 

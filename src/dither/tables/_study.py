@@ -12,7 +12,8 @@ from dither.tables import _holdout
 from dither.tables._cells import cell_at
 from dither.tables._columns import kind_of, read_dates, read_numbers
 from dither.tables._encoding import Encoder
-from dither.tables._names import counted, find_column, listed, quoted
+from dither.tables._groups import group_numbers, likely_group
+from dither.tables._names import as_argument, counted, find_column, listed, quoted
 from dither.tables._reading import Table
 from dither.tables._suspicions import leaks, missing_codes, wild_target
 from dither.tables._task import Target, check_learnable, choose_task, read_target
@@ -36,6 +37,9 @@ class Study:
     kinds: dict[str, str]  # Of the columns that are used.
     held_out: np.ndarray | None  # A mask, or None if the table is too small to spare rows.
     split: str  # Which rows those are, in words.
+    caveats: list[str]  # What scores on those rows do not tell.
+    roles: dict[str, str]  # The column that each option such as --group named, by the option.
+    groups: np.ndarray | None
     notes: list[str]
     warnings: list[str]
 
@@ -61,6 +65,7 @@ def prepare(
     *,
     drop: Sequence[str] = (),
     time: str | None = None,
+    group: str | None = None,
     na: Sequence[str] = (),
     task: str | None = None,
     likelihood: str = "auto",
@@ -68,11 +73,15 @@ def prepare(
 ) -> Study:
     frame, notes = table.frame, list(table.notes)
     target = find_column(frame.columns, target)
-    time = None if time is None else find_column(frame.columns, time)
+    named = {"time": time, "group": group}
+    roles = {role: find_column(frame.columns, name) for role, name in named.items() if name is not None}
     if target in drop:
         raise InputError(f"{quoted(target)} is the target, so it cannot be dropped. Take it out of --drop.")
-    if time == target:
-        raise InputError(f"{quoted(target)} is the target, so it cannot also be --time. Name another column.")
+    for role, name in roles.items():
+        if name == target:
+            raise InputError(
+                f"{quoted(target)} is the target, so it cannot also be --{role}. Name another column."
+            )
     if not set(frame.columns) - {target, *drop}:
         raise InputError(f"There is no column besides the target {quoted(target)} to predict it from.")
 
@@ -85,6 +94,12 @@ def prepare(
         notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(target)}.")
         frame = frame[found.present]
     y, inputs = found.values[found.present], frame.drop(columns=[target, *drop])
+    groups = None
+    if (group := roles.get("group")) is not None:
+        groups = group_numbers(frame[group], na)
+        # Patient 7 is not between patients 6 and 8.
+        if group in inputs and kind_of(inputs[group], na=na) == "number":
+            inputs = inputs.astype({group: "category"})
 
     columns = Encoder.fit(inputs, na=na).columns
     if not any(column.used for column in columns):
@@ -99,7 +114,7 @@ def prepare(
         *missing_codes(frame[[*kinds, target]], na=na),
         *(wild_target(frame[target], y) if found.classes is None else _rare_classes(y, found.classes)),
     ]  # fmt: skip
-    held_out, split = _hold_out(y, found.classes, None if time is None else frame[time], na, seed)
+    held_out, split = _hold_out(frame, y, found.classes, roles, groups, na, seed)
     return Study(
         target=target,
         task=task,
@@ -113,6 +128,9 @@ def prepare(
         kinds=kinds,
         held_out=held_out,
         split=split,
+        caveats=[] if {"time", "group"} & set(roles) else _caveats(frame.drop(columns=target), na),
+        roles=roles,
+        groups=groups,
         notes=notes,
         warnings=warnings,
     )
@@ -145,16 +163,51 @@ def _rare_classes(y: np.ndarray, classes: np.ndarray) -> list[str]:
     ]
 
 
+def _caveats(frame: pd.DataFrame, na: Sequence[str]) -> list[str]:
+    """Which question rows that are held out at random answer, where the table suggests another."""
+    caveats = []
+    if group := likely_group(frame, na):
+        caveats.append(
+            f"Many rows share a value of {quoted(group)}, so these scores are for more rows of the same "
+            f"ones. For new ones, which can be much harder, give --group {as_argument(group)}."
+        )
+    if time := next((str(name) for name, cells in frame.items() if kind_of(cells, na=na) == "date"), None):
+        caveats.append(
+            f"These scores are for rows from the same period of {quoted(time)} as the training rows. For a "
+            f"later one, which can be much harder, give --time {as_argument(time)}."
+        )
+    return caveats
+
+
 def _hold_out(
-    y: np.ndarray, classes: np.ndarray | None, times: pd.Series | None, na: Sequence[str], seed: int
+    frame: pd.DataFrame,
+    y: np.ndarray,
+    classes: np.ndarray | None,
+    roles: dict[str, str],
+    groups: np.ndarray | None,
+    na: Sequence[str],
+    seed: int,
 ) -> tuple[np.ndarray | None, str]:
-    order = None if times is None else _order(times, na)
+    time = roles.get("time", "")
+    order = _order(frame[time], na) if time else None
     if len(y) < _holdout.FEWEST_ROWS:
         return None, f"{len(y)} rows are too few to hold some out ({_holdout.FEWEST_ROWS} are needed)"
-    if times is not None and order is not None:
-        held = _holdout.latest(order, str(times.name))
-        start = times.iloc[int(np.where(held, order, np.inf).argmin())]
-        split = f"the latest by {quoted(times.name)}, from {quoted(start)} on"
+    if groups is not None:
+        if (count := len(np.unique(groups))) < 2:
+            raise InputError(
+                f"{quoted(roles['group'])} is the same in every row, so no group can be held out. Give "
+                "--group another column, or leave it out."
+            )
+        held = (
+            _holdout.by_group(groups, seed) if order is None else _holdout.latest_groups(groups, order, time)
+        )
+        chosen = len(np.unique(groups[held]))
+        split = f"all those of {chosen:,} of the {count:,} groups in {quoted(roles['group'])}"
+        split += f", the last to begin by {quoted(time)}" if time else ""
+    elif order is not None:
+        held = _holdout.latest(order, time)
+        start = frame[time].iloc[int(np.where(held, order, np.inf).argmin())]
+        split = f"the latest by {quoted(time)}, from {quoted(start)} on"
         if undated := int(np.isnan(order).sum()):
             split += f"; {counted(undated, 'row')} with no time stayed in training"
     elif classes is None:

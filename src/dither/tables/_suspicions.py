@@ -10,7 +10,7 @@ from dither.errors import InputError
 from dither.tables._cells import MissingCodes, cell_at
 from dither.tables._codings import center_and_scale
 from dither.tables._columns import Labels, kind_of, read_numbers
-from dither.tables._names import as_text, counted, listed, quoted
+from dither.tables._names import as_argument, as_text, counted, listed, quoted
 
 _NINES = re.compile(r"-?9{2,}(\.9+)?|-9|-?(7{3,}|8{3,})|-?9{2,}8")
 _OTHER_CODES = re.compile(r"-[1-9]0{2,}|-32768|32767|65535")
@@ -124,8 +124,9 @@ def leaks(
 
 
 def _warning(finding: str, names: list[str]) -> str:
-    argument = ",".join(map(str, names))
-    argument = argument if re.fullmatch(r"[\w.,-]+", argument) else repr(argument)
+    # A name that has a comma cannot be in a list.
+    separator = " --drop " if any("," in str(name) for name in names) else ","
+    argument = separator.join(as_argument(str(name)) for name in names)
     they, them = ("it is", "it") if len(names) == 1 else ("they are", "them")
     return (
         f"{finding}, which suggests a leak. If {they} not known at the time of a prediction, leave {them} "
