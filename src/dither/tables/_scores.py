@@ -81,7 +81,7 @@ class Numbers(_PerRow):
         return (np.stack([tail - self.below, self.up_to - (1 - tail)]) / tied).clip(0, 1)
 
     def coverage(self, level: float) -> float:
-        return self.truth.mean(~self.misses(level).any(0))
+        return self.truth.mean(self.misses(level).sum(0) == 0)
 
     def scores(self) -> dict[str, float]:
         mean, standard = self.truth.mean, self.actual / self.unit
