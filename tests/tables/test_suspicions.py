@@ -1,3 +1,5 @@
+import shlex
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -43,6 +45,13 @@ def test_honest_extremes_are_not_codes(random):
         "word": "-999 or so",
     }
     assert missing_codes(pd.DataFrame(honest)) == []
+
+
+def test_the_advice_can_be_typed_as_it_is_given():
+    frame = pd.DataFrame(np.random.default_rng(0).random((100, 2)), columns=["net, $", "buyer's fee"])
+    (warning,) = leaks(frame, frame.sum(axis=1).to_numpy(), classification=False)
+    typed = shlex.split(warning[warning.index("--drop") : -1])
+    assert typed == ["--drop", "net, $", "--drop", "buyer's fee"]
 
 
 def test_formulas(frame):

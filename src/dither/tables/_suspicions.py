@@ -125,8 +125,8 @@ def leaks(
 
 def _warning(finding: str, names: list[str]) -> str:
     # A name that has a comma cannot be in a list.
-    separator = " --drop " if any("," in str(name) for name in names) else ","
-    argument = separator.join(as_argument(str(name)) for name in names)
+    lists = names if any("," in str(name) for name in names) else [",".join(map(str, names))]
+    argument = " --drop ".join(as_argument(str(one)) for one in lists)
     they, them = ("it is", "it") if len(names) == 1 else ("they are", "them")
     return (
         f"{finding}, which suggests a leak. If {they} not known at the time of a prediction, leave {them} "
