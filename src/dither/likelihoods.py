@@ -48,19 +48,31 @@ class Likelihood(nn.Module):
 
     def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The mean over rows of the negative log-likelihood."""
-        if not isinstance(outputs, Tensor):
-            raise InputError(f"outputs must be a tensor, got a {type(outputs).__name__}.")
-        if outputs.dtype in (torch.float16, torch.bfloat16):
-            outputs = outputs.float()
+        outputs = self._checked_outputs(outputs, y)
         return self._total_nll(outputs, y) / (len(outputs) if outputs.ndim else 1)
 
     def forward(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.nll(outputs, y)
 
+    def _checked_outputs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """In at least single precision."""
+        if not isinstance(outputs, Tensor):
+            raise InputError(f"outputs must be a tensor, got a {type(outputs).__name__}.")
+        return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """A subclass may have a quicker way to this sum."""
+        return -self._log_probs(outputs, y).sum()
+
+    def _row_nlls(self, outputs: Tensor, y: Tensor) -> Tensor:
+        outputs = self._checked_outputs(outputs, y)
+        return -self._log_probs(outputs, y).reshape(len(y), -1).sum(1).to(outputs.dtype)
+
+    def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Of each target, with the rows on the first axis."""
         distribution = self.distribution(outputs)
         y = self._targets(y, distribution.batch_shape + distribution.event_shape)
-        return -distribution.log_prob(y.to(outputs)).sum()
+        return distribution.log_prob(y.to(outputs))
 
     def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         """`y`, checked and in the given shape."""
@@ -119,10 +131,10 @@ class _OverAxis(Likelihood):
             )
         self._found_dim = dims[0]
 
-    def nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _checked_outputs(self, outputs: Tensor, y: Tensor) -> Tensor:
         if isinstance(outputs, Tensor) and outputs.ndim > 2:
             self._find_axis(outputs, _checks.tensor("y", y).shape)
-        return super().nll(outputs, y)
+        return super()._checked_outputs(outputs, y)
 
     def _arguments(self) -> dict[str, Any]:
         return {} if self.dim is None else {"dim": self.dim}
@@ -144,9 +156,15 @@ class Categorical(_OverAxis):
         return distributions.Categorical(logits=self._classes_last(outputs), validate_args=False)
 
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self._cross_entropy(outputs, y, "sum")
+
+    def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return -self._cross_entropy(outputs, y, "none")
+
+    def _cross_entropy(self, outputs: Tensor, y: Tensor, reduction: str) -> Tensor:
         logits = self._classes_last(outputs)
         y = self._labels(y, outputs.shape, self._axis_of(outputs)).to(outputs.device)
-        return F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction="sum", ignore_index=_PADDING)
+        return F.cross_entropy(logits.flatten(0, -2), y.flatten(), reduction=reduction, ignore_index=_PADDING)
 
     def _classes_last(self, outputs: Tensor) -> Tensor:
         self._check_classes(outputs)
@@ -223,13 +241,16 @@ class _WithSpread(Likelihood):
             )
         return spread
 
-    def _start(self, outputs: Tensor, y: Tensor) -> None:
+    def _start(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Gives a learned spread its first value, if it has none. Returns the checked targets."""
+        y = self._targets(y, outputs.shape).to(outputs)
         if self._fixed is None and not (learned := getattr(self, f"log_{self._name}")).numel():
             errors, shape = outputs.detach() - y, self._spread_shape(outputs)
             if shape and errors.ndim > 1:
                 errors = errors.movedim(-len(shape), -1)
             guess = self._guess(errors.reshape(-1, math.prod(shape))).nan_to_num(1.0, posinf=1.0)
             learned.data = torch.where(guess > 0, guess, 1.0).log().reshape(shape)
+        return y
 
     def _spread_shape(self, outputs: Tensor) -> tuple[int, ...]:
         shape, last = outputs.shape, outputs.ndim - 1
@@ -253,12 +274,11 @@ class _WithSpread(Likelihood):
         return errors.square().mean(0).sqrt()
 
     def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        y = self._targets(y, outputs.shape).to(outputs)
-        self._start(outputs, y)
-        return self._checked_nll(outputs, y).to(outputs.dtype)
+        return super()._total_nll(outputs, y).to(outputs.dtype)
 
-    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
-        return -self.distribution(outputs).log_prob(y).sum()
+    def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._start(outputs, y)
+        return self.distribution(outputs).log_prob(y)
 
     def _arguments(self) -> dict[str, Any]:
         return {self._name: self._fixed} | ({} if self.dim is None else {"dim": self.dim})
@@ -284,7 +304,8 @@ class Gaussian(_WithSpread):
     def distribution(self, outputs: Tensor) -> distributions.Normal:
         return distributions.Normal(outputs, self._spread_for(outputs), validate_args=False)
 
-    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _total_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._start(outputs, y)
         std = self._spread_for(outputs)
         constant = (std.log().mean() + _LOG_ROOT_TWO_PI) * y.numel()
         return 0.5 * ((outputs - y) / std).square().sum() + constant
@@ -322,10 +343,11 @@ class NegativeBinomial(_WithSpread):
         logits = outputs + dispersion.log()
         return distributions.NegativeBinomial(1 / dispersion, logits=logits, validate_args=False)
 
-    def _checked_nll(self, outputs: Tensor, y: Tensor) -> Tensor:
+    def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        y = self._start(outputs, y)
         distribution = self.distribution(outputs)
         # In single precision log(y!) alone is off by a whole nat at a million.
-        return -distribution.log_prob(y.to(distribution.logits)).sum()
+        return distribution.log_prob(y.to(distribution.logits))
 
     def _guess(self, errors: Tensor) -> Tensor:
         return errors.new_ones(errors.shape[1])

@@ -45,14 +45,15 @@ def targets_for(likelihood, rows, outputs):
     return 2 * torch.randn(rows, outputs // 2 if name.startswith("hetero") else outputs)
 
 
-def loop_for(model, likelihood, x, y, batches=1, key=0):
+def loop_for(model, likelihood, x, y, batches=1, key=0, weights=None):
     trained = [*model.parameters(), *likelihood.parameters()]
-    loop = DenseLoop(layers_of(model), loss_of(likelihood), trained, (x, y), batches, key)
+    loop = DenseLoop(layers_of(model), loss_of(likelihood), trained, (x, y), batches, key, weights)
     loop.attach_gradients()
     return loop
 
 
-def check_against_autograd(model, likelihood, x):
+def check_against_autograd(model, likelihood, x, counts=None):
+    """The loop gets `counts` as weights, and autograd gets the rows that often."""
     likelihood = copy.deepcopy(likelihood)
     y = targets_for(likelihood, len(x), model[-1].out_features)
     with torch.no_grad():
@@ -60,10 +61,13 @@ def check_against_autograd(model, likelihood, x):
         for parameter in likelihood.parameters():
             parameter.add_(0.5 * torch.randn_like(parameter))
     exact = copy.deepcopy(nn.ModuleList([model, likelihood])).double()
-    wanted = exact[1].nll(exact[0](x.double()), y.double())
+    index = slice(None) if counts is None else torch.repeat_interleave(counts)
+    wanted = exact[1].nll(exact[0](x[index].double()), y[index].double())
     wanted.backward()
 
-    loop = loop_for(model, likelihood, x, y)
+    loop = loop_for(
+        model, likelihood, x, y, weights=None if counts is None else counts / counts.float().mean()
+    )
     log = loop.run(0, 2, [], math.inf)  # twice, so that nothing may be left over from the first
 
     nll, rows = loop.take_nll()
@@ -88,6 +92,12 @@ def test_each_activation(activation, scale):
 @pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=repr)
 def test_each_likelihood(likelihood, scale):
     check_against_autograd(network([3, 9, 6], nn.SiLU()), likelihood, scale * torch.randn(150, 3))
+
+
+@pytest.mark.parametrize("likelihood", LIKELIHOODS, ids=repr)
+def test_a_weight_counts_a_row_that_often(likelihood):
+    counts = torch.randint(1, 4, (500,)) * torch.arange(1, 6).repeat_interleave(100)  # unequal tiles
+    check_against_autograd(network([3, 9, 6], nn.SiLU()), likelihood, torch.randn(500, 3), counts)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -1,6 +1,7 @@
 """The forms that training data comes in, behind one interface."""
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import math
@@ -20,27 +21,59 @@ _PADDING, _FEWEST_TO_TELL = -100, 6
 _ROWS_TO_COMPARE, _BATCHES_TO_READ_TWICE = 64, 16
 _END = object()
 
+# With a factor for each row's NLL, if the rows have weights.
+WeightedBatch = tuple[Arguments, Tensor, Tensor | None]
+
 
 class Source:
     """Shuffling draws on torch's global generator, which the chain seeds for each epoch."""
 
     rows: int
     own_batch_size: int | None = None
+    weights: Tensor | None = None  # how often each row counts, in float64
+    factors: Tensor | None = None  # the weights over their mean
+
+    @property
+    def total_weight(self) -> float:
+        return self.rows if self.weights is None else float(self.weights.sum())
+
+    def weighted(self, weights: Tensor | None) -> "Source":
+        """The same rows under these positive weights. Only for a source that is its own `by_row`."""
+        twin = copy.copy(self)
+        twin.weights, twin.factors = weights, None if weights is None else weights / weights.mean()
+        return twin
 
     def num_batches(self, batch_size: int) -> int:
         return math.ceil(self.rows / batch_size)
 
     def batches(self, batch_size: int, *, shuffle: bool = False, skip: int = 0) -> Iterator[Batch]:
+        return map(self._take, self._parts(batch_size, shuffle, skip))
+
+    def weighted_batches(
+        self, batch_size: int, *, shuffle: bool = False, skip: int = 0
+    ) -> Iterator[WeightedBatch]:
+        if (factors := self.factors) is None:
+            return ((x, y, None) for x, y in self.batches(batch_size, shuffle=shuffle, skip=skip))
+        return ((*self._take(part), factors[part]) for part in self._parts(batch_size, shuffle, skip))
+
+    def _parts(self, batch_size: int, shuffle: bool, skip: int) -> Iterator[slice | Tensor]:
         """Of nearly equal size: a small last batch would give one very noisy step an epoch."""
         count = self.num_batches(batch_size)
         order = torch.randperm(self.rows) if shuffle and count > 1 else None
         for position in range(skip, count):
             part = slice(position * self.rows // count, (position + 1) * self.rows // count)
-            yield self._take(part if order is None else order[part])
+            yield part if order is None else order[part]
 
     def head(self, rows: int) -> Batch:
-        """About this many rows, spread evenly over the data."""
-        return self._take(spread_rows(self.rows, rows))
+        """About this many rows, spread evenly over the data.
+
+        Rows with weights come in proportion to them, so whatever is measured on these needs no weights.
+        """
+        if self.weights is None:
+            return self._take(spread_rows(self.rows, rows))
+        count, ends = min(rows, max(self.rows, round(self.total_weight))), self.weights.cumsum(0)
+        places = (torch.arange(count, dtype=torch.float64) + 0.5) / count * ends[-1]
+        return self._take(torch.searchsorted(ends, places))
 
     def identity(self) -> str:
         """What a checkpoint remembers of the data."""
@@ -67,8 +100,15 @@ class Source:
         """The rows that an epoch visits, if it visits each once and they can be read in any order."""
         return self
 
+    def numbered(self) -> "tuple[Source, Tensor, int] | None":
+        """`by_row`, the number that each of those rows has in the caller's data, and how many that has."""
+        return self, torch.arange(self.rows), self.rows
+
     def subset(self, index: Tensor) -> "Source":
         """Of a source that can be read by row."""
+        return self._subset(index).weighted(None if self.weights is None else self.weights[index])
+
+    def _subset(self, index: Tensor) -> "Source":
         return Tensors(*self._take(index))
 
     def in_memory(self) -> Batch | None:
@@ -121,7 +161,7 @@ class _Dataset(Source):
                 return None
         return self
 
-    def subset(self, index: Tensor) -> Source:
+    def _subset(self, index: Tensor) -> Source:
         return _Dataset(torch_data.Subset(self._dataset, index.tolist()), self._collate)
 
     def _take(self, index: slice | Tensor) -> Batch:
@@ -168,6 +208,10 @@ class _Loader(Source):
         return by_row and by_row.unchanging()
 
     def by_row(self) -> Source | None:
+        numbered = self.numbered()
+        return numbered and numbered[0]
+
+    def numbered(self) -> tuple[Source, Tensor, int] | None:
         loader = self._loader
         if loader.batch_sampler is None or isinstance(loader.dataset, torch_data.IterableDataset):
             return None
@@ -181,7 +225,8 @@ class _Loader(Source):
         rows = sorted(map(int, first))
         if rows != sorted(map(int, second)) or not len(rows) == len(set(rows)) == self.rows:
             return None
-        return _Dataset(torch_data.Subset(loader.dataset, rows), loader.collate_fn)
+        count = len(loader.dataset) if isinstance(loader.dataset, Sized) else max(rows, default=-1) + 1
+        return _Dataset(torch_data.Subset(loader.dataset, rows), loader.collate_fn), torch.tensor(rows), count
 
     def _one_pass(self) -> Iterator[Any]:
         """The loader's own generators follow the global one, so that the run's seed decides the order."""

@@ -12,13 +12,14 @@ from dither.errors import InputError
 from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
 from dither.optim._hmc import HMC
-from dither.posterior._arguments import Batch, cast
-from dither.posterior._data import Source
+from dither.posterior._arguments import cast
+from dither.posterior._data import Source, WeightedBatch
 from dither.posterior._modes import set_training_mode, switch_off_randomness
 from dither.training._bias_move import BiasMove
 from dither.training._plan import Plan
 from dither.training._problem import Problem
 from dither.training._rescaling import Rescaling
+from dither.training._sample_weight import mean_nll
 
 _MOST_REPORTS = 100
 _VALIDATION_BATCH = 1024
@@ -97,11 +98,11 @@ class Chain:
             *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
         ]
 
-    def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[Batch]:
+    def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[WeightedBatch]:
         for generator in self._generators():
             generator.manual_seed(self._seed + epoch)
         # To resume within an epoch, replay its order up to the last batch done, then restore the generators.
-        batches = data.batches(self._plan.batch_size, shuffle=True, skip=max(done - 1, 0))
+        batches = data.weighted_batches(self._plan.batch_size, shuffle=True, skip=max(done - 1, 0))
         if self._resumed_generators is not None:
             next(batches)
             for generator, state in zip(self._generators(), self._resumed_generators, strict=False):
@@ -128,7 +129,7 @@ class Chain:
         # A DataLoader's order decides the rounding, which a resumed run must repeat.
         torch.default_generator.manual_seed(self._seed + self.step)
         total, rows = 0.0, 0
-        for batch in data.batches(self._plan.batch_size):
+        for batch in data.weighted_batches(self._plan.batch_size):
             loss = self._nll(batch)
             loss.backward(loss.new_tensor(len(batch[1]) / data.rows))
             total, rows = total + loss.item() * len(batch[1]), rows + len(batch[1])
@@ -141,7 +142,7 @@ class Chain:
             self._nll_sum, self._nll_rows = self._nll_sum + total, self._nll_rows + rows
         return total / rows
 
-    def _train_on(self, batch: Batch) -> None:
+    def _train_on(self, batch: WeightedBatch) -> None:
         optimizer = self.optimizer
         optimizer.zero_grad()
         for draw in range(self._plan.draws_per_step):
@@ -158,16 +159,16 @@ class Chain:
             self.exact_move.after(steps, lambda: self._mean_nll(data))
 
     def _mean_nll(self, data: Source) -> float:
-        scores = [(self._nll(batch).item(), len(batch[1])) for batch in data.batches(_VALIDATION_BATCH)]
+        batches = data.weighted_batches(_VALIDATION_BATCH)
+        scores = [(self._nll(batch).item(), len(batch[1])) for batch in batches]
         return sum(nll * rows for nll, rows in scores) / sum(rows for _, rows in scores)
 
-    def _nll(self, batch: Batch) -> Tensor:
-        x, y = batch
+    def _nll(self, batch: WeightedBatch) -> Tensor:
+        x, y, factors = batch
         outputs = x.to(self._like).call(self.module)
         # Targets keep at least float32, whatever the model computes in.
         y = cast(y, outputs) if outputs.element_size() >= 4 else y.to(outputs.device)
-        loss = self.likelihood.nll(outputs, y)
-        return loss.mean() if loss.ndim else loss
+        return mean_nll(self.likelihood, outputs, y, factors)
 
     def _report(self, epoch: int, validation: Source | None) -> None:
         entry = {

@@ -60,10 +60,14 @@ def choose(
 
     working = chosen.of_problem(problem, plan.method)
     has_seen = can_overfit and unexplained is not None
-    has_seen = has_seen and _seen.has_seen(*_as_started(working), working.likelihood, sample)
+    # The test needs distinct rows, and a weighted sample repeats some.
+    distinct = sample if source.weights is None else Sample(source.weighted(None), plan)
+    has_seen = has_seen and _seen.has_seen(*_as_started(working), working.likelihood, distinct)
     # A prior centred on weights that were fitted to these rows would count them twice. A large module
     # probably knows more than these rows, though, and one layer on many rows needs no such prior.
-    is_outweighed = source.rows >= _ROWS_A_WEIGHT * weights and not _is_a_network(problem.trained.values())
+    is_outweighed = source.total_weight >= _ROWS_A_WEIGHT * weights and not _is_a_network(
+        problem.trained.values()
+    )
     if known and not (is_outweighed or (has_seen and weights <= _SMALL_MODULE)):
         chosen = _keeping_what_is_known(chosen, working, source, sample, unexplained)
     if not can_overfit or source.rows < _cross_validation.FEWEST_ROWS:
@@ -77,8 +81,8 @@ def choose(
 def _options(
     problem: Problem, plan: Plan, source: Source, known: list[str], *, can_overfit: bool
 ) -> dict[str, Any]:
-    if source.rows < problem.weights and not known and _mean_field_would_underfit(problem, plan):
-        return {"kl_weight": round(math.sqrt(source.rows / problem.weights), 4)}
+    if source.total_weight < problem.weights and not known and _mean_field_would_underfit(problem, plan):
+        return {"kl_weight": round(math.sqrt(source.total_weight / problem.weights), 4)}
     # A long descent takes a network's predicted spread to zero at some rows, and the chain stays there.
     can_collapse = (
         can_overfit and _predicts_spread(problem.likelihood) and _is_a_network(problem.trained.values())

@@ -23,9 +23,9 @@ _ORDER_STREAM = 2
 class CompiledChain(Chain):
     """It draws nothing from torch's generators, so that several can run at once."""
 
-    def __init__(self, rows: tuple[Tensor, Tensor], *arguments: Any) -> None:
+    def __init__(self, rows: tuple[Tensor, Tensor], factors: Tensor | None, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._rows, plan = rows, self._plan
+        self._rows, self._factors, plan = rows, factors, self._plan
         weights = sum(tensor.numel() for tensor in self.module.parameters())
         work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
         longest = _LONGEST_LEAP
@@ -67,7 +67,13 @@ class CompiledChain(Chain):
         layers, x = with_standardisers(self.module, self._rows[0])
         key = derive_key(self._seed, _ORDER_STREAM)
         loop = DenseLoop(
-            layers, loss_of(self.likelihood), trained, (x, self._rows[1]), self._plan.batches, key
+            layers,
+            loss_of(self.likelihood),
+            trained,
+            (x, self._rows[1]),
+            self._plan.batches,
+            key,
+            self._factors,
         )
         loop.attach_gradients()
         return loop

@@ -56,7 +56,7 @@ def cross_validate(
     folds = order.split(size)[: math.ceil(_ENOUGH_HELD_OUT / size)]
     found = []
     for epochs in lengths:
-        held_out = []
+        held_out, factors = [], None if source.factors is None else source.factors[torch.cat(folds)]
         for fold in folds:
             rows = source.subset(order[~torch.isin(order, fold)])
             run, plan = Run(problem, seed, Team(), afresh=afresh), planner(rows, epochs=epochs)
@@ -64,7 +64,7 @@ def cross_validate(
             pilot = run.carry_out(plan, rows, None, None, progress=False)
             for x, y in source.subset(fold).batches(plan.batch_size):
                 held_out.append((pilot._outputs(x, DEFAULT_DRAWS, 0, None).cpu().double(), y.cpu().double()))
-        found.append(_best_noise(pilot.likelihood, held_out))
+        found.append(_best_noise(pilot.likelihood, held_out, factors))
     best = max((scores for _, scores in found), key=lambda scores: float(scores.mean().nan_to_num(-math.inf)))
     return next(
         (epochs, noise)
@@ -88,32 +88,39 @@ def with_noise(posterior: Posterior, noise: Tensor) -> Posterior:
     return Posterior(posterior._network, likelihood, components, posterior._record)
 
 
-def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def _best_noise(
+    likelihood: Any, held_out: list[tuple[Tensor, Tensor]], factors: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The level under which the held-out targets are likeliest, and each one's log-density there.
 
-    The outputs have the draws on their first axis.
+    The outputs have the draws on their first axis. `factors` are the rows' weights, and scale the densities.
     """
-    likelihood = likelihood.cpu().double()
+    likelihood, sizes = likelihood.cpu().double(), [len(y) for _, y in held_out]
+    factors = torch.ones(sum(sizes), dtype=torch.float64) if factors is None else factors / factors.mean()
+    parts = [(outputs[0], y, own) for (outputs, y), own in zip(held_out, factors.split(sizes), strict=True)]
     if isinstance(likelihood, likelihoods._WithPredictedSpread):
         # First a floor, or some new row would get the spread of a row that was fitted exactly.
-        errors = [torch.sub(*centers_and_targets(likelihood, outputs[0], y)) for outputs, y in held_out]
+        errors = [
+            _by_row(torch.sub(*centers_and_targets(likelihood, drawn, y)), own) for drawn, y, own in parts
+        ]
         floor = columns(errors).abs().mean(0).min() / 2
         level = torch.cat([floor[None], torch.tensor(likelihood.unit).double().flatten()])
     else:
         # A first batch would give each output its own level in the same way.
         (learned,) = likelihood.parameters()
         squares = []
-        for outputs, y in held_out:
+        for drawn, y, own in parts:
             learned.data = learned.new_empty(0)
-            likelihood.nll(outputs[0], y)
+            weighted = _by_row(drawn - likelihood._targets(y, drawn.shape), own.sqrt())
+            likelihood.nll(weighted, torch.zeros_like(weighted))
             squares.append((2 * learned).exp())
         level = torch.stack(squares).mean(0).sqrt()
 
     def scaled(log_factor: float) -> Tensor:
-        factors = torch.full_like(level, math.exp(log_factor))
+        stretch = torch.full_like(level, math.exp(log_factor))
         if isinstance(likelihood, likelihoods._WithPredictedSpread):
-            factors[0] = 1.0
-        return level * factors
+            stretch[0] = 1.0
+        return level * stretch
 
     def scores(log_factor: float) -> Tensor:
         own, found = _at_level(likelihood, scaled(log_factor)), []
@@ -123,11 +130,15 @@ def _best_noise(likelihood: Any, held_out: list[tuple[Tensor, Tensor]]) -> tuple
             found.append(
                 torch.stack([one.log_prob(y).reshape(len(y), -1).sum(1) for one in chains]).logsumexp(0)
             )
-        return torch.cat(found)
+        return torch.cat(found) * factors
 
     bounds = -_LARGEST_LOG_FACTOR, _LARGEST_LOG_FACTOR
     log_factor = minimize_scalar(lambda one: -float(scores(one).mean()), bounds=bounds).x
     return scaled(log_factor), scores(log_factor)
+
+
+def _by_row(values: Tensor, factors: Tensor) -> Tensor:
+    return values * factors.reshape(-1, *[1] * (values.ndim - 1))
 
 
 def _at_level(likelihood: Any, level: Tensor) -> Any:

@@ -28,6 +28,7 @@ from dither.training._job import describe_inputs, team_for
 from dither.training._plan import METHODS, Plan, make_plan
 from dither.training._problem import Problem
 from dither.training._run import Run
+from dither.training._sample_weight import rows_that_count
 from dither.training._start import first_values, named_groups, resting_layers
 
 _LARGE_MODEL = 1_000_000
@@ -38,6 +39,7 @@ def fit(
     data: Any,
     *,
     likelihood: Any = None,
+    sample_weight: Any = None,
     method: str = "sghmc",
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -64,6 +66,7 @@ def fit(
         data: A pair (x, y), a dict with "labels", a Dataset or a DataLoader. `x` is a tensor, or a tuple or
             dict of arguments.
         likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`.
+        sample_weight: How often each row counts: 2 is twice, and 0 leaves it out.
         method: "sghmc", "sgld", "bbb", "map", or "hmc" for an exact answer to a small problem.
         epochs: Passes over the data, for each chain.
         batch_size: The most rows in a batch.
@@ -111,13 +114,16 @@ def fit(
         with torch.random.fork_rng(devices=devices), torch.enable_grad():
             torch.default_generator.manual_seed(derive_key(seed))
             source = as_source(data, "data", batch_size)
+            source, weights = rows_that_count(
+                source, sample_weight, relative=options.get("num_data") is not None
+            )
             held_out = None if validation is None else as_source(validation, "validation")
             check_targets(source)
             likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
             team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
             if store is not None or team.size > 1:
-                described = _identity.describe(model, trained, source)
+                described = _identity.describe(model, trained, source, weights)
                 team.agree(lambda: described)
                 if store is not None:
                     store.check_inputs(described, _identity.signature(model, trained, source))
@@ -133,6 +139,7 @@ def fit(
                 model, source, held_out, start = head.module, head.source, head.validation, head.start
                 # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
                 batch_size = batch_size if plan.is_tuned and epochs is None else plan.batch_size
+            source = source.weighted(weights)
             planner = functools.partial(
                 make_plan, method, model, trained.values(), batch_size=batch_size, **given
             )
@@ -182,6 +189,7 @@ def _with_statistics(posterior: Posterior, plan: Plan, source: Source, resting: 
     if plan.method in ("hmc", "map") or not _batch_norm.has_batch_norm(network.module):
         return posterior
     rows = plan.affordable_rows(posterior.num_draws or plan.chains * _batch_norm.POOL, _batch_norm.ROWS)
-    batches = _batch_norm.mixed_batches(source.head(rows)[0], plan.batch_size)
+    # Without weights, like the batch statistics that the later layers were trained under.
+    batches = _batch_norm.mixed_batches(source.weighted(None).head(rows)[0], plan.batch_size)
     components = _batch_norm.with_own_statistics(network, posterior._components, batches, resting)
     return Posterior(network, posterior._likelihood, components, posterior._record)

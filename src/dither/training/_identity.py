@@ -17,9 +17,15 @@ from dither.training._start import working_copy
 _ROWS, _VALUES = 4, 64
 
 
-def describe(model: nn.Module, trained: Values, source: Source) -> dict[str, Any]:
+def describe(
+    model: nn.Module, trained: Values, source: Source, weights: torch.Tensor | None
+) -> dict[str, Any]:
     frozen = {name: value for name, value in model.named_parameters() if name not in trained}
-    return {"data": source.identity(), "model": [_file.shapes(model), fingerprint(frozen)]}
+    return {
+        "data": source.identity(),
+        "sample_weight": None if weights is None else fingerprint({"weights": weights}),
+        "model": [_file.shapes(model), fingerprint(frozen)],
+    }
 
 
 @torch.no_grad()

@@ -24,7 +24,7 @@ from dither.training._roll_call import RollCall
 from dither.training._team import Team, Tree
 
 _ROWS_TO_COMPARE = 64
-_UNSHOWN = ("data", "validation", "model", "buffers", "likelihood's parameters", "start")
+_UNSHOWN = ("data", "sample_weight", "validation", "model", "buffers", "likelihood's parameters", "start")
 
 
 @contextlib.contextmanager

@@ -89,7 +89,8 @@ def make_plan(
         _checks.count("draws_per_step", options.pop("draws_per_step", 1)) if method == "bbb" else 1
     )
     _check_keywords(method, options)
-    options.setdefault("num_data", source.rows)
+    # A pilot run's share of the weights may come to less than a row.
+    options.setdefault("num_data", max(source.total_weight, 1))
     weights = sum(tensor.numel() for tensor in trained)
     samples = method not in ("bbb", "map")
     tuned = samples and "lr" not in options

@@ -54,7 +54,7 @@ class Rotation:
 
     def of_data(self, source: Source) -> Source:
         x, y = source.in_memory() or source.head(source.rows)
-        return Tensors(Arguments((x.positional[0] @ self.axes,), {}), y)
+        return Tensors(Arguments((x.positional[0] @ self.axes,), {}), y).weighted(source.weights)
 
     @torch.no_grad()
     def turn(self, optimizer: PosteriorOptimizer) -> None:

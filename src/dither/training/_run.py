@@ -53,6 +53,7 @@ class Run:
         self._scatter = _checks.number("scatter", scatter, at_least=0, at_most=1)
         self.origin: Values = {name: value.detach() for name, value in problem.trained.items()}
         self._rows: tuple[Tensor, Tensor] | None = None  # for the compiled loop
+        self._factors: Tensor | None = None  # of those rows
         self._rotation: Rotation | None = None
         self._moves_exactly = False
         self._own = range(0)  # the chains that this process runs
@@ -80,6 +81,7 @@ class Run:
             if compiled is not False:
                 with counting:
                     self._rows = rows_of(source, self._model, self._problem.likelihood, groups, plan)
+                self._factors = source.factors
         except NotDense as cause:
             if compiled:
                 raise InputError(f"compiled=True cannot be used here: {cause}.") from None
@@ -132,6 +134,7 @@ class Run:
                 self._evidence += last._record["evidence"]
 
         chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
+        chosen["weighted"] = source.weights is not None
         record = {
             "settings": last.settings | chosen | {"compiled": self._rows is not None},
             "history": self._history,
@@ -230,7 +233,9 @@ class Run:
         if self._rotation:
             self._rotation.turn(optimizer)
         arguments = index, seed, module, optimizer, plan, end, problem
-        chain = Chain(*arguments) if self._rows is None else CompiledChain(self._rows, *arguments)
+        chain = (
+            Chain(*arguments) if self._rows is None else CompiledChain(self._rows, self._factors, *arguments)
+        )
         if self._moves_exactly and isinstance(optimizer, Sampler):
             # Whichever mixes slowest: a learned scale if there is one.
             if optimizer._learned_scales():

@@ -32,7 +32,8 @@ class DenseLoop:
     """All tensors are contiguous float32 on the CPU, and must stay where they are.
 
     Each of `trained` gets a `.grad` that the loop writes to. A call releases the GIL. Step s takes batch
-    s mod `batches` of the rows, which `key` shuffles for each epoch, unless it is None.
+    s mod `batches` of the rows, which `key` shuffles for each epoch, unless it is None. Each row's NLL is
+    multiplied by its entry in `weights`.
     """
 
     def __init__(
@@ -43,11 +44,15 @@ class DenseLoop:
         data: tuple[Tensor, Tensor],
         batches: int,
         key: int | None,
+        weights: Tensor | None = None,
     ) -> None:
+        weight_column = 0
+        if weights is not None:  # as a last target, they follow their rows into the batches
+            weight_column, data = data[1].shape[1], (data[0], torch.column_stack([data[1], weights.float()]))
         self._kept: list[Any] = [data]
         self._gradients: dict[int, Tensor] = {}
         self._layers = np.array([self._layer_record(layer) for layer in layers], LAYER)
-        self._loss = np.array([self._loss_record(loss)], LOSS)
+        self._loss = np.array([self._loss_record(loss, weight_column)], LOSS)
         self._data = np.array([self._data_record(*data, batches, IN_ORDER if key is None else key)], DATA)
         self._order = np.arange(len(data[0]))
         self._tensors = np.array([(self._address(t), self._gradient(t), t.numel()) for t in trained], TENSOR)
@@ -128,7 +133,7 @@ class DenseLoop:
             *(kernel.address if kernel else 0, layer.constant),
         )
 
-    def _loss_record(self, loss: Loss) -> tuple[Any, ...]:
+    def _loss_record(self, loss: Loss, weight_column: int) -> tuple[Any, ...]:
         last, learned = self._layers[-1], loss.parameter
         own = (
             (0, 0, 0)
@@ -138,7 +143,7 @@ class DenseLoop:
         kernel = block_kernel(getattr(_losses, loss.name), LOSS, torch.float32).address
         units = self._address(torch.from_numpy(np.full(last["outputs"] // 2, loss.unit, np.float32)))
         network = last["outputs"], last["values"], 0, last["slopes"]
-        return kernel, *network, *own, units, loss.spread, loss.df, 0.0
+        return kernel, *network, *own, units, weight_column, 0, loss.spread, loss.df, 0.0
 
     def _data_record(self, x: Tensor, y: Tensor, batches: int, key: int) -> tuple[int, ...]:
         (rows, inputs), targets = x.shape, y.shape[1]

@@ -3,6 +3,9 @@
 Each has the signature of a fused rule, and `row` is a `LOSS`. It sees `count` rows, in arrays that have
 `stride` places for each output. It writes the derivatives of the batch's mean NLL by the outputs, adds to
 those by its own parameter, and returns the rows' total NLL. `scratch` has room for three outputs.
+
+If the rows have weights, the loop scales the derivatives by the outputs. Every sum over rows must go through
+`_row_sums.py`.
 """
 
 import math
@@ -12,19 +15,12 @@ from numba import carray
 from numba import float32 as f32
 
 from dither.kernels.dense._activations import keeping_nan
+from dither.kernels.dense._row_sums import row_count, row_sum, row_weight
 from dither.kernels.dense._vectors import floats
-from dither.kernels.fused._compile import helper, reduction
+from dither.kernels.fused._compile import helper
 from dither.kernels.fused._elementary import HALF, ONE, ZERO, exp_of_size, flushed, log32, softplus_parts
 from dither.kernels.fused._intrinsics import interleave_loops_above
 from dither.likelihoods import _DF_FLOOR, _DF_SPAN, _LEAST_DISPERSION, _LOG_ROOT_TWO_PI
-
-
-@reduction
-def _sum(values: Any, start: int, count: int) -> Any:
-    total = ZERO
-    for i in range(count):
-        total += values[start + i]
-    return total
 
 
 @helper
@@ -82,7 +78,7 @@ def categorical(row: Any, stride: int, count: int, scratch: Any) -> float:
         errors = _column(loss, index, stride)[2]
         for i in range(count):
             errors[i] = flushed(errors[i] * scratch[i] - (share if labels[i] == f32(index) else ZERO))
-    return _sum(scratch, 2 * stride, count)
+    return row_sum(loss, scratch, 2 * stride, count)
 
 
 def bernoulli(row: Any, stride: int, count: int, scratch: Any) -> float:
@@ -94,14 +90,14 @@ def bernoulli(row: Any, stride: int, count: int, scratch: Any) -> float:
             sign = ONE - labels[i] - labels[i]
             nll, ratio = softplus_parts(sign * logits[i])
             scratch[i], errors[i] = keeping_nan(nll, logits[i]), flushed(share * sign * nll * ratio)
-        total += _sum(scratch, 0, count)
+        total += row_sum(loss, scratch, 0, count)
     interleave_loops_above()
     return total
 
 
 def gaussian(row: Any, stride: int, count: int, scratch: Any) -> float:
     loss = carray(row, 1)[0]
-    total = 0.0
+    rows, total = row_count(loss, count), 0.0
     for index in range(loss.width):
         means, targets, errors = _column(loss, index, stride)
         log_std = _log_spread(loss, index)
@@ -110,9 +106,9 @@ def gaussian(row: Any, stride: int, count: int, scratch: Any) -> float:
         for i in range(count):
             z = (means[i] - targets[i]) * inverse
             scratch[i], errors[i] = z * z, factor * z
-        squares = _sum(scratch, 0, count)
-        _add_to_gradient(loss, index, count - squares)
-        total += 0.5 * squares + count * (log_std + _LOG_ROOT_TWO_PI)
+        squares = row_sum(loss, scratch, 0, count)
+        _add_to_gradient(loss, index, rows - squares)
+        total += 0.5 * squares + rows * (log_std + _LOG_ROOT_TWO_PI)
     return total
 
 
@@ -131,13 +127,13 @@ def chosen_gaussian(row: Any, stride: int, count: int, scratch: Any) -> float:
                 HALF * z * z + constant if counts else ZERO,
                 factor * z if counts else ZERO,
             )
-        total += _sum(scratch, 0, count)
+        total += row_sum(loss, scratch, 0, count)
     return total
 
 
 def student_t(row: Any, stride: int, count: int, scratch: Any) -> float:
     loss = carray(row, 1)[0]
-    df, total = f32(loss.df), 0.0
+    df, rows, total = f32(loss.df), row_count(loss, count), 0.0
     for index in range(loss.width):
         centers, targets, errors = _column(loss, index, stride)
         log_scale = _log_spread(loss, index)
@@ -147,8 +143,10 @@ def student_t(row: Any, stride: int, count: int, scratch: Any) -> float:
             z = (centers[i] - targets[i]) * inverse
             pull = (df + ONE) * z / (df + z * z)
             scratch[i], scratch[stride + i], errors[i] = _log1p(z * z / df), pull * z, factor * pull
-        _add_to_gradient(loss, index, count - _sum(scratch, stride, count))
-        total += (df + 1) / 2 * _sum(scratch, 0, count) + count * (log_scale + _student_constant(loss.df))
+        _add_to_gradient(loss, index, rows - row_sum(loss, scratch, stride, count))
+        total += (df + 1) / 2 * row_sum(loss, scratch, 0, count) + rows * (
+            log_scale + _student_constant(loss.df)
+        )
     return total
 
 
@@ -166,8 +164,9 @@ def negative_binomial(row: Any, stride: int, count: int, scratch: Any) -> float:
             log_odds_sum = max(logit, 0.0) + math.log1p(math.exp(-abs(logit)))
             by_logit = (size + y) * math.exp(logit - log_odds_sum) - y
             errors[i] = f32(loss.share * by_logit)
-            by_dispersion += by_logit - size * (log_odds_sum + digamma - _digamma(size + y))
-            total += (
+            weight = row_weight(loss, i)
+            by_dispersion += weight * (by_logit - size * (log_odds_sum + digamma - _digamma(size + y)))
+            total += weight * (
                 (size + y) * log_odds_sum - y * logit + log_gamma + math.lgamma(y + 1) - math.lgamma(size + y)
             )
         if log_dispersion > math.log(_LEAST_DISPERSION):
@@ -177,7 +176,7 @@ def negative_binomial(row: Any, stride: int, count: int, scratch: Any) -> float:
 
 def heteroscedastic(row: Any, stride: int, count: int, scratch: Any) -> float:
     loss = carray(row, 1)[0]
-    share, floor, total = f32(loss.share), f32(loss.spread), 0.0
+    share, floor, rows, total = f32(loss.share), f32(loss.spread), row_count(loss, count), 0.0
     for index in range(loss.width // 2):
         means, targets, errors = _column(loss, index, stride)
         levels, _, level_errors = _column(loss, loss.width // 2 + index, stride)
@@ -189,7 +188,7 @@ def heteroscedastic(row: Any, stride: int, count: int, scratch: Any) -> float:
             z = (means[i] - targets[i]) * inverse
             errors[i], level_errors[i] = share * inverse * z, share * (soft * inverse) * ratio * (ONE - z * z)
             scratch[i] = HALF * z * z + log32(soft + floor)
-        total += _sum(scratch, 0, count) + count * _LOG_ROOT_TWO_PI
+        total += row_sum(loss, scratch, 0, count) + rows * _LOG_ROOT_TWO_PI
     interleave_loops_above()
     return total
 
@@ -216,9 +215,10 @@ def heteroscedastic_t(row: Any, stride: int, count: int, scratch: Any) -> float:
             scratch[stride + i], scratch[2 * stride + i] = z * z / df, pull * z
         for i in range(count):
             scratch[i], scratch[stride + i] = log32(scratch[i]), _log1p(scratch[stride + i])
-        log_scales, log_tails = log_scales + _sum(scratch, 0, count), log_tails + _sum(scratch, stride, count)
-        pulls += _sum(scratch, 2 * stride, count)
-    terms = count * (loss.width // 2)
+        log_scales += row_sum(loss, scratch, 0, count)
+        log_tails += row_sum(loss, scratch, stride, count)
+        pulls += row_sum(loss, scratch, 2 * stride, count)
+    terms = row_count(loss, count) * (loss.width // 2)
     by_constant = _digamma(exact_df / 2) - _digamma((exact_df + 1) / 2) + 1 / exact_df
     _add_to_gradient(
         loss, 0, (exact_df - _DF_FLOOR) / 2 * (terms * by_constant + log_tails - pulls / exact_df)

@@ -34,8 +34,10 @@ LAYER = _record(
     "constant",
 )
 # `spread` is a fixed noise level, or the floor under an input-dependent one. `share` is 1/rows.
+# If the rows have weights, those are column `weight_column` of the targets. Otherwise it and `weights` are 0.
 LOSS = _record(
-    "kernel width outputs targets errors parameter gradient parameter_size units", "spread df share"
+    "kernel width outputs targets errors parameter gradient parameter_size units weight_column weights",
+    "spread df share",
 )
 # `epoch` is the one that the order is for, and `batch` the one in `tiles`.
 DATA = _record("x y rows inputs targets batches key tiles epoch batch scratch")
@@ -105,8 +107,14 @@ def _pass_tile(layers: Any, losses: Any, tile: int, rows: int, scratch: int) -> 
         source = layer.values
     loss = losses[0]
     loss.targets = tile + 4 * layers[0].inputs * stride
+    if loss.weight_column:
+        loss.weights = loss.targets + 4 * loss.weight_column * stride
     nll = call_kernel(loss.kernel, losses.ctypes.data, stride, rows, scratch)
     for unit in range(loss.width):
+        if loss.weights:
+            errors, weights = floats(loss.errors + 4 * unit * stride), floats(loss.weights)
+            for place in range(rows):
+                errors[place] *= weights[place]
         for place in range(rows, stride):
             floats(loss.errors)[unit * stride + place] = ZERO
     for index in range(len(layers) - 1, -1, -1):
