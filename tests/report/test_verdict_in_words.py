@@ -129,6 +129,14 @@ def test_the_rows_of_a_group_are_not_separate_evidence():
     assert np.mean([accused(seed, np.arange(360) // 30) for seed in range(30)]) < 0.1
 
 
+def test_poor_coverage_is_not_praised_for_want_of_groups():
+    signal, groups = 10 * np.random.default_rng(0).standard_normal(120), np.arange(120) // 12
+    y = signal + np.array([-3, 3, 2, 1, -1, -1, 0, 0, 0, 0])[groups]
+    scored = numbers(y, stats.norm(signal), stats.norm(signal), stats.norm(0, 10), groups=groups)
+    assert scored.own.coverage(0.9) == pytest.approx(0.7)
+    assert "perhaps too sure" in judge(scored).headline
+
+
 def test_a_few_wild_predictions_are_not_excused_by_the_crps():
     scored = regression()
     scored.own.guess[0] = 1e4

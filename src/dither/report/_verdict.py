@@ -17,6 +17,8 @@ from dither.tables._truth import Truth
 _TOLERANCE, _TAIL_TOLERANCE = 0.05, 0.03
 # High, so that a sound model is seldom accused by any of the checks.
 _CONFIDENCE = 0.99
+# Too much confidence by this much is not praised, even where the rows are too few to prove it.
+_WORRYING = 0.1
 _FEW_ROWS, _FEW_GROUPS = 50, 10
 
 
@@ -72,6 +74,7 @@ def judge(evaluation: Evaluation, *, warned: bool = False, caveats: Sequence[str
         ),
         (few, "Promising, but checked on few rows", "mixed"),
         (doubt > 0, "Useful predictions, with more doubt than is needed", "mixed"),
+        (not calibration.good, "Useful predictions, but perhaps too sure of themselves", "mixed"),
         (True, "Useful predictions, with honest uncertainty", "good"),
     ]
     _, headline, tone = next(entry for entry in headlines if entry[0])
@@ -93,7 +96,7 @@ def _skill(evaluation: Evaluation, versus: dict[str, Comparison]) -> Finding:
             f"{quoted(evaluation.classes[ranking.rarer])} is {ranking.share:.1%} of the rows, so accuracy "
             f"says little. In the {TOP_SHARE:.0%} of rows where the model thinks it likeliest it is "
             f"{own['precision']:.1%}: a lift of {own['lift']:.1f}, which finds "
-            f"{TOP_SHARE * own['lift']:.0%} of it."
+            f"{TOP_SHARE * own['lift']:.0%} of it. Its AUROC is {own['auroc']:.2f}."
         )
     else:
         text = (
@@ -139,13 +142,13 @@ def _coverage(own: Numbers, evaluation: Evaluation, one_period: bool) -> tuple[i
     misses, shared = own.misses(0.9), own.shared_misses(0.9)
     strict, fair = excess(misses), excess(shared)
     below, above = map(own.truth.mean, misses)
-    doubt = 0
+    doubt, worrying = 0, below + above > 0.1 + _WORRYING
     if 1 in strict:
         doubt, meaning = -1, f"They are too narrow{ends(strict, 1)}: expect more surprises than they promise."
+    elif worrying:
+        meaning = "They look too narrow, though it would take more rows or groups to be sure."
     elif -1 in fair and one_period:
-        meaning = (
-            "That is more than promised, but one period, or one kind of new row, cannot show them too wide."
-        )
+        meaning = "One calm period, or one kind of new row, does not show that they could be narrower."
     elif -1 in fair:
         doubt, meaning = 1, f"They are wider than they need to be{ends(fair, -1)}."
     elif own.truth.mean((shared - misses).sum(0)) > 0.01:
@@ -160,7 +163,7 @@ def _coverage(own: Numbers, evaluation: Evaluation, one_period: bool) -> tuple[i
         f"Its 90% intervals hold {own.coverage(0.9):.1%} of the actual values, with {below:.1%} below and "
         f"{above:.1%} above. {meaning} A typical one is {width} wide."
     )
-    return doubt, Finding("Calibration", doubt == 0, text)
+    return doubt, Finding("Calibration", doubt == 0 and not worrying, text)
 
 
 def _confidence(own: Labels, one_period: bool) -> tuple[int, Finding]:
@@ -168,6 +171,7 @@ def _confidence(own: Labels, one_period: bool) -> tuple[int, Finding]:
     doubt = _direction(
         own.truth, own.right - own.confidence, own.confidence * (1 - own.confidence), _TOLERANCE
     )
+    worrying = confidence - accuracy > _WORRYING
     meaning = {
         -1: "so it is overconfident",
         0: "so its confidence can be taken at face value"
@@ -176,9 +180,11 @@ def _confidence(own: Labels, one_period: bool) -> tuple[int, Finding]:
         1: "so it is more cautious than it needs to be",
     }[doubt]
     if doubt > 0 and one_period:
-        doubt, meaning = 0, "but one period, or one kind of new row, cannot show it too cautious"
+        doubt, meaning = 0, "but one period, or one kind of new row, does not show that it could be surer"
+    elif doubt == 0 and worrying:
+        meaning = "which looks overconfident, though it would take more rows or groups to be sure"
     text = f"On average it is {confidence:.1%} sure of its answer and right {accuracy:.1%} of the time"
-    return doubt, Finding("Calibration", doubt == 0, f"{text}, {meaning}.")
+    return doubt, Finding("Calibration", doubt == 0 and not worrying, f"{text}, {meaning}.")
 
 
 def _total(own: Numbers) -> tuple[int, Finding]:
