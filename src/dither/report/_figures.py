@@ -157,7 +157,7 @@ def _label_checks(own: Labels, evaluation: Evaluation) -> list[Picture]:
             top = min(1.1 * max(axes.collections[0].get_datalim(axes.transData).max), 1)
             axes.set(xlim=(0, top), ylim=(0, top))
             for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_formatter(PercentFormatter(1))
+                axis.set_major_formatter(PercentFormatter(1, decimals=0 if top > 0.2 else None))
 
     calibration = Picture(
         "Calibration",

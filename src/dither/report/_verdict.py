@@ -94,9 +94,9 @@ def _skill(evaluation: Evaluation, versus: dict[str, Comparison]) -> Finding:
     elif evaluation.classes and (ranking := evaluation.own.ranking) and ranking.is_rare:
         text = (
             f"{quoted(evaluation.classes[ranking.rarer])} is {ranking.share:.1%} of the rows, so accuracy "
-            f"says little. In the {TOP_SHARE:.0%} of rows where the model thinks it likeliest it is "
-            f"{own['precision']:.1%}: a lift of {own['lift']:.1f}, which finds "
-            f"{TOP_SHARE * own['lift']:.0%} of it. Its AUROC is {own['auroc']:.2f}."
+            f"says little. Of the {TOP_SHARE:.0%} of rows that the model ranks highest it is "
+            f"{own['precision']:.1%} (the precision): a lift of {own['lift']:.1f}, which finds "
+            f"{TOP_SHARE * own['lift']:.0%} of the class. The model's AUROC is {own['auroc']:.2f}."
         )
     else:
         text = (

@@ -59,7 +59,7 @@ def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: li
 def each_draw(distribution: Any, classes: list[int]) -> np.ndarray:
     if classes:
         return distribution._log_classes[..., classes].exp().numpy()
-    return (distribution._offset + distribution._scale * distribution._mixture.parts.mean).numpy()
+    return distribution.mean_draws.numpy().reshape(*distribution.mean_draws.shape[:2], -1)
 
 
 def _grid(cells: pd.Series, column: Column, na: Any) -> tuple[np.ndarray, pd.Series]:
