@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dither.errors import InputError
 from dither.tables._columns import kind_of, label_key, read_dates, read_labels, read_numbers, read_times
-from dither.tables._numbers import DECIMAL_MARK
+from dither.tables._conventions import Conventions
 
 NAN = np.nan
 
@@ -48,7 +48,7 @@ def test_any_amount_in_any_convention(cents, marks):
 def test_many_groups_of_three_beside_plain_hundreds_are_thousands(mark):
     numbers = list(range(700, 4000, 100))
     grouped = column([f"{number:,}".replace(",", mark) for number in numbers])
-    grouped.attrs[DECIMAL_MARK] = mark
+    Conventions(decimal=mark).attach(grouped)
     assert read_numbers(grouped).tolist() == numbers
 
 

@@ -67,6 +67,10 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t"),
     "bars": CLEAN.replace(",", "|"),
     "german": GERMAN,
+    "runs of spaces": CLEAN.replace(",,", ",NA,").replace(",", "   ").replace("\n", " \n "),
+    "spaces and decimal commas": GERMAN.replace(";;", ";NA;").replace(";", " "),
+    "json lines": pd.read_csv(io.StringIO(CLEAN), dtype={"id": str}).to_json(orient="records", lines=True),
+    "note in two cells": f"{CLEAN}Source:,the ledger,,\n",
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
@@ -103,6 +107,9 @@ def test_every_way_of_saving_gives_the_same_table(read, form):
     ("encoding", "words"),
     [
         ("cp1251", ["Москва", "Нижний Новгород", "Екатеринбург", "Ростов на Дону"]),
+        ("cp1250", ["Wrocław", "Białystok", "Częstochowa", "Świnoujście"]),
+        ("cp1250", ["Přerov", "Děčín", "Kroměříž", "Třebíč"]),
+        ("cp1254", ["Eskişehir", "Diyarbakır", "Tekirdağ", "İzmir"]),
         ("cp932", ["東京都の中央区", "大阪のさくら通り", "ながの県", "北海道のまち"]),
     ],
 )
@@ -114,6 +121,7 @@ def test_other_legacy_encodings(read, encoding, words):
 def test_notes_say_what_was_done(read):
     assert read(("Sales;;;;\n" + GERMAN.replace("\n", ";\n") + ";;;;\n").encode("cp1252")).notes == [
         "Read as Windows-1252 text separated by semicolons, with decimal commas.",
+        "The encoding is a guess. If 'Zürich' looks wrong, give --encoding.",
         "Skipped 1 line above the header, starting with 'Sales'.",
         "Skipped 1 empty column.",
         "Skipped 1 empty row.",
@@ -159,6 +167,13 @@ def test_many_batches_keep_their_order(read, monkeypatch):
         ("a,b\nnan,inf\n1,2\n", ["a", "b"], [["nan", "inf"], ["1", "2"]]),
         ("# rooms,b\n1,2\n", ["# rooms", "b"], [["1", "2"]]),
         ("r,x\nGood,1\nPoor,2\nAverage,2\n", ["r", "x"], [["Good", "1"], ["Poor", "2"], ["Average", "2"]]),
+        ("full name\nAnn Lee\nBo Ek\n", ["full name"], [["Ann Lee"], ["Bo Ek"]]),
+        ("net weight\n7 kg\n8 kg\n", ["net weight"], [["7 kg"], ["8 kg"]]),
+        ("sold at\n2024-01-31 10:00\n", ["sold at"], [["2024-01-31 10:00"]]),
+        ("sold at,n\n2024-01-31 10:00,1\n", ["sold at", "n"], [["2024-01-31 10:00", "1"]]),
+        ('x pet\n1.5 cat\n2.5 "sea lion"\n', ["x", "pet"], [["1.5", "cat"], ["2.5", "sea lion"]]),
+        ("id,x\nA,1\nB,\n* estimated,\n", ["id", "x"], [["A", "1"], ["B", ""]]),
+        ("id,x\nA,1\nB,2\nAll figures were rounded to one digit,\n", ["id", "x"], [["A", "1"], ["B", "2"]]),
         ('"net\nweight", b \n1,2\n', ["net weight", "b"], [["1", "2"]]),
     ],
 )
@@ -193,6 +208,9 @@ def test_short_rows_are_padded_and_reported(read):
         (np.random.default_rng(0).bytes(3000), "not a table"),
         (bytes(3000), "not a table"),
         ('[{"a": 1}]', "holds JSON"),
+        ('{\n "a": [1, 2]\n}\n', "holds JSON"),
+        ('{"a": 1}\n\n{"a": 2}\n{"a": \n', "Line 4 of .* is not one whole JSON object"),
+        ("a b c\n1 2 3\n4   6\n7 8 9\n1 2 3\n", "Line 3 of .* spaces do not show which are empty"),
         ("<!DOCTYPE html><p>Sign in</p>", "holds markup"),
         (b"PK\x03\x04 cut short", "as a workbook"),
         (b"PAR1 cut short", "as Parquet"),
@@ -247,7 +265,7 @@ def test_a_workbook(read):
     table = read(workbook(notes=[["See the next sheet"]], sales=rows))
     assert_is_the_clean_table(table.frame)
     assert (table.frame.index.name, table.frame.index.tolist()) == ("row", [4, 5, 6])
-    assert table.notes[0] == "Read the sheet 'sales', not 'notes'."
+    assert table.notes[0] == "Read the sheet 'sales', not 'notes'. To read another, give --sheet."
 
 
 def test_typed_numbers_keep_their_value_beside_text_with_decimal_commas(read):
@@ -306,7 +324,7 @@ def test_finding_a_column():
     ("name", "shape", "column", "first", "dropped"),
     [
         ("penguins", (344, 8), "bill_length_mm", 39.1, []),
-        ("penguins_raw", (344, 17), "Delta 13 C (o/oo)", np.nan, ["Region", "Stage", "Individual ID"]),
+        ("penguins_raw", (344, 17), "Delta 13 C (o/oo)", np.nan, ["Region", "Stage"]),
         ("titanic3", (1309, 14), "fare", 211.3375, ["name", "ticket"]),
         ("winequality-white", (4898, 12), "density", 1.001, []),
         ("day", (731, 16), "cnt", 985, ["instant"]),

@@ -13,7 +13,7 @@ TableArgument = Annotated[
     typer.Argument(
         metavar="TABLE",
         show_default=False,
-        help="A CSV, TSV, Excel or Parquet file, or - for standard input.",
+        help="A CSV, TSV, Excel, Parquet or JSON Lines file, or - for standard input.",
     ),
 ]
 ModelArgument = Annotated[
@@ -39,7 +39,9 @@ def open_model(path: Path, table: str) -> Any:
     for source in [path] if table == "-" else [path, Path(table)]:
         if not source.expanduser().exists():
             raise InputError(f"There is no file at {source}.")
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet") and not _is_safetensors(path):
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".parquet", ".jsonl") and not _is_safetensors(
+        path
+    ):
         raise InputError(f"{path} is a table, not a model. The model comes first, then the table.")
     from dither.posterior import _archive
     from dither.tables._estimator_file import rebuild

@@ -62,7 +62,7 @@ def open_table(
     model: Any = None,
 ) -> "Table":
     """With a `model`, the conventions of its training file settle what this file and the options do not."""
-    from dither.tables._options import ReadOptions
+    from dither.tables._conventions import ReadOptions
     from dither.tables._reading import read_table
 
     options = ReadOptions(encoding, sheet, decimal and decimal.value, dates and dates.value)

@@ -13,7 +13,7 @@ predict the mean, their errors keep any skew and ties, and no category is pooled
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     def read(cls, baseline: Baseline, encoded: Encoded, frame: pd.DataFrame, na: Any) -> "Inputs":
         effects, nothing = [], [0.0] * len(baseline["intercept"])
         for name, known in baseline.get("levels", {}).items():
-            keys, codes = _levels(frame[find_column(frame.columns, name)], na, signs="-" in known)
+            keys, codes = _levels(frame[find_column(frame.columns, name)], na, known=known)
             effects.append(
                 (np.array([known.get(key, nothing) for key in _columns.known_labels(keys, known)]), codes)
             )
@@ -114,9 +114,9 @@ def forecast(baseline: Baseline, inputs: Inputs, rows: slice, truth: Truth) -> F
     return Numbers(truth, mean, nll, np.full(len(truth), noise), crps, below / count, up_to / count)
 
 
-def _levels(column: pd.Series, na: Any, *, signs: bool = False) -> tuple[list[str], np.ndarray]:
+def _levels(column: pd.Series, na: Any, known: Container[str] | None = None) -> tuple[list[str], np.ndarray]:
     """The keys, of which a blank is the last, and each row's place among them."""
-    labels = _columns.Labels.of(column, na, signs=signs)
+    labels = _columns.Labels.of(column, na, known=known)
     return [*labels.keys, _BLANK], labels.codes % (len(labels.keys) + 1)
 
 

@@ -64,7 +64,7 @@ class Cells:
             more = f" (and {others:,} more like it)" if others else ""
             raise InputError(
                 f"{self.first(stray)}, which is not {wanted}{more}. Correct the cell, declare it as a "
-                "missing value with --na (na= in Python), or fit without the column."
+                "missing value with --na (na= in Python), or fit with the column in --category or --drop."
             )
 
 

@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from dither.tables._cells import MissingCodes
-from dither.tables._columns import TRUTH, Labels, date_column, known_labels, read_numbers, read_times
-from dither.tables._dates import DAY
+from dither.tables._columns import TRUTH, Labels, date_column, known_labels, number_column, time_column
+from dither.tables._dates import DAY, POSIX_LAST_YEAR
 from dither.tables._names import as_text, counted, label_key, quoted
+from dither.tables._units import in_trained_unit
+from dither.tables._zones import on_trained_clock
 
 MOST_LEVELS = 64
 _LEVELS_ALWAYS_KEPT = 12
@@ -62,44 +64,70 @@ class Measure:
     marks_missing: bool
     periods: list[float]  # In seconds.
     day_first: bool | None  # The order of the training dates, for new ones that do not show theirs.
+    # The defaults are how a file without these fields reads its cells.
+    unit: str | None = None  # "" for none, and None if not recorded. Likewise the zone.
+    zone: str | None = None
+    last_year: int | None = POSIX_LAST_YEAR  # Of the hundred that two digits can mean, if training shows.
 
     @classmethod
     def fit(cls, column: pd.Series, kind: str, na: MissingCodes) -> tuple["Measure", str]:
-        day_first, periods = None, []
+        day_first, periods, unit, zone, last_year = None, [], "", "", None
         if kind == "date":
-            values, day_first, _ = date_column(column, na)
+            times, day_first, _, last_year = date_column(column, na)
+            values = times.on_clock(zone := times.zone)
             periods = _supported_periods(values[~np.isnan(values)])
             reading = _date_reading(values, day_first, periods)
+            first, last = (1970 + int(end // _YEAR) for end in (np.nanmin(values), np.nanmax(values)))
+            if last - first < 96:
+                # Later two-digit years are then those nearest to training's.
+                last_year = (first + last) // 2 + 50
         elif kind == "time":
-            values, periods, reading = read_times(column, na=na), [DAY, DAY / 2], "time of day"
+            times = time_column(column, na)
+            values, periods, reading = times.on_clock(zone := times.zone), [DAY, DAY / 2], "time of day"
         else:
-            values = read_numbers(column, na=na)
+            values, unit = number_column(column, na)
             reading = f"number from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}"
         missing = int(np.isnan(values).sum())
         low, high = float(np.nanmin(values)), float(np.nanmax(values))
-        coding = cls(*center_and_scale(values), _KNEE, low, high, missing > 0, periods, day_first)
+        coding = cls(
+            *center_and_scale(values),
+            _KNEE,
+            low,
+            high,
+            missing > 0,
+            periods,
+            day_first,
+            unit,
+            zone,
+            last_year,
+        )
         return coding, _with_missing(reading, missing)
 
     @property
     def width(self) -> int:
         return 1 + 2 * len(self.periods) + self.marks_missing
 
-    def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
-        notes = []
+    def read(self, column: pd.Series, kind: str, na: MissingCodes) -> tuple[np.ndarray, list[str]]:
+        """New cells in training's unit and on its clock, and notes on what had to be assumed."""
+        if kind == "time":
+            return on_trained_clock(time_column(column, na), self.zone, column, daily=True)
         if kind == "date":
-            values, day_first, assumed = date_column(column, na, self.day_first)
+            times, day_first, assumed, _ = date_column(column, na, self.day_first, self.last_year)
+            values, notes = on_trained_clock(times, self.zone, column, daily=DAY in self.periods)
             if assumed:
                 notes.append(
                     f"The dates in {quoted(column.name)} could have the day or the month first. They were "
                     f"read {'day' if day_first else 'month'} first, as in training."
                 )
-        elif kind == "time":
-            values = read_times(column, na=na)
-        elif (self.low, self.high) == (0, 1) and (truths := _truths_as_digits(column, na)) is not None:
-            values = truths
-        else:
-            usual = (min(self.low / 3, self.low * 3), max(self.high / 3, self.high * 3))
-            values = read_numbers(column, na=na, usual=usual)
+            return values, notes
+        if (self.low, self.high) == (0, 1) and (truths := _truths_as_digits(column, na)) is not None:
+            return truths, []
+        usual = (min(self.low / 3, self.low * 3), max(self.high / 3, self.high * 3))
+        largest = max(abs(self.low), abs(self.high))
+        return in_trained_unit(number_column(column, na, usual), self.unit, usual, largest, column.name)
+
+    def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
+        values, notes = self.read(column, kind, na)
         missing = np.isnan(values)
         out[:, 0] = squashed(values, self.center, self.scale, self.knee)
         for at, period in enumerate(self.periods):
@@ -149,7 +177,7 @@ class OneHot:
         """For each row the input that is on, or -1."""
         slots = dict.fromkeys(self.rare, len(self.levels))
         slots |= {label_key(level): at for at, level in enumerate(self.levels)}
-        labels = Labels.of(column, na, signs="-" in slots)
+        labels = Labels.of(column, na, known=slots)
         keys = known_labels(labels.keys, slots)
         # A new level is most like the rare ones. Without those it switches on no input.
         new = len(self.levels) if self.rare else -1

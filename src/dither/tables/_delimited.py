@@ -1,104 +1,50 @@
-"""Text files: which encoding, which delimiter, and then the rows."""
+"""Delimited text: which delimiter, and then the rows."""
 
-import codecs
 import collections
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, TextIO
+from typing import Any
 
-import charset_normalizer
+import numpy as np
+import pandas as pd
 
 from dither.errors import FileError
-from dither.tables._layout import Row
-from dither.tables._limits import check_size
+from dither.tables._cells import Cells
+from dither.tables._dates import Dates, clock_seconds
+from dither.tables._layout import Row, is_figure
 from dither.tables._names import quoted
 
 # The rarer inside a cell, the earlier: ties go to the first.
 DELIMITERS = {"\t": "tabs", ";": "semicolons", "|": "vertical bars", ",": "commas"}
+SPACES = "spaces"  # Any number of them.
 _NO_DELIMITER = "\x1f"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_BLOCK = 1 << 20
+_LINES_SEARCHED = 500
 _ROWS_SNIFFED = 200
 
 
-def find_encoding(file: BinaryIO, name: str) -> str:
-    head = file.read(_BLOCK)
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head[:1000].count(0) > len(head[:1000]) / 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    decoder, block, lines = codecs.getincrementaldecoder("utf-8")(), head, 0
-    try:
-        while block:
-            decoder.decode(block)
-            lines += block.count(b"\n")
-            check_size(name, lines - 1, 1)
-            block = file.read(_BLOCK)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        return _legacy_encoding(block)
-    return "utf-8-sig"
-
-
-def open_rows(text: TextIO, name: str) -> tuple[str, Iterator[Row]]:
+def open_rows(lines: Iterator[str], name: str) -> tuple[str, Iterator[Row]]:
     """The delimiter, which is "" for a single column, and the rows."""
-    try:
-        sample = text.read(_BLOCK)
-        sample += text.readline(_BLOCK)
-    except UnicodeError as error:
-        raise _not_text(name) from error
-    _refuse_other_formats(sample, name)
-    lines = io.StringIO(sample).readlines()
-    if declared := re.match(r'"?sep=(.)"?\s*\n', sample, re.IGNORECASE):
-        delimiter, lines[0] = declared[1], "\n"
+    head = list(itertools.islice(lines, _LINES_SEARCHED))
+    if head and (declared := re.match(r'"?sep=(.)"?\s*\n', head[0], re.IGNORECASE)):
+        delimiter, head[0] = declared[1], "\n"
     else:
-        delimiter = _find_delimiter(lines)
-    return delimiter, _rows(itertools.chain(lines, text), name, delimiter)
-
-
-def _legacy_encoding(block: bytes) -> str:
-    # A few accents are too little for a statistical guess, and Western text has no long runs of them.
-    if not re.search(rb"[\x80-\xff]{4}", block) and not re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
-        return "cp1252"
-    telling = re.findall(rb"[^\r\n,;\t]*[\x80-\xff][^\r\n,;\t]*", block)
-    guess = charset_normalizer.from_bytes(b"\n".join(telling[:2000])).best()
-    return guess.encoding if guess else "cp1252"
-
-
-def _not_text(name: str) -> FileError:
-    return FileError(f"{name} is not a table: it is neither text, nor a workbook, nor Parquet.")
-
-
-def _refuse_other_formats(sample: str, name: str) -> None:
-    head = sample[:4000]
-    if head.startswith("%PDF") or len(re.findall(r"[\x01-\x08\x0e-\x19]", head)) > len(head) / 100:
-        raise _not_text(name)
-    if head and head.count("\0") > len(head) / 2:
-        raise _not_text(name)
-    for pattern, kind in (
-        (r'\s*(\[\s*[\[{]|\{\s*")', "JSON"),
-        (r"\s*<(\?xml|!doctype|html|table)", "markup"),
-    ):
-        if re.match(pattern, head, re.IGNORECASE):
-            raise FileError(f"{name} holds {kind}, not a table. Save it as CSV, xlsx or Parquet.")
+        delimiter = _find_delimiter(head)
+    return delimiter, _rows(itertools.chain(head, lines), name, delimiter)
 
 
 def _reader(lines: Iterable[str], delimiter: str) -> Any:
+    if delimiter == SPACES:
+        return csv.reader((line.strip() + "\n" for line in lines), delimiter=" ", skipinitialspace=True)
     return csv.reader(lines, delimiter=delimiter or _NO_DELIMITER, skipinitialspace=delimiter != " ")
 
 
 def _find_delimiter(lines: list[str]) -> str:
     """The one that splits the most rows into one number of cells."""
     lines = [line for line in lines if line.strip() and not line.startswith("# ")][:_ROWS_SNIFFED] or lines
+    if _spaced(lines):
+        return SPACES
     if len(lines) > 1 and _one_column_with_commas(lines):
         return ""
     agreeing = {"": 0}
@@ -114,6 +60,31 @@ def _find_delimiter(lines: list[str]) -> str:
         if usual > 1:
             agreeing[delimiter] = widths[usual]
     return max(agreeing, key=agreeing.__getitem__)
+
+
+def _spaced(lines: list[str]) -> bool:
+    """Spaces are also in names and sentences, so they part only a regular table that has figures."""
+    try:
+        rows = list(_reader(lines, SPACES))
+    except csv.Error:
+        return False
+    width = collections.Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+    regular = [cells for cells in rows if len(cells) == width]
+    if width < 2 or len(regular) < max(2, 0.7 * len(rows)):
+        return False
+    header, *body = regular
+    unquoted = [re.sub(r'"[^"]*"|(?<=\d),(?=\d)', "", line.strip()) for line in lines]
+    if sum(bool(set(line) & set(DELIMITERS)) for line in unquoted) > len(rows) - len(regular):
+        return False
+    if set("".join(header)) & set(DELIMITERS):
+        return False
+    if not any(sum(map(is_figure, cells)) > len(cells) / 2 for cells in zip(*body, strict=True)):
+        return False
+    # Under "net weight" or "order date", 72 kg and 31 Jan 2024 are one cell each.
+    whole = Cells.of(pd.Series([" ".join(cells) for cells in body])).texts
+    is_time = Dates.of(whole).valid | ~np.isnan(clock_seconds(whole))
+    one_word = any(len(set(cells)) == 1 and not is_figure(cells[0]) for cells in zip(*body, strict=True))
+    return is_time.mean() < 0.5 and not (width == 2 and one_word)
 
 
 def _one_column_with_commas(lines: list[str]) -> bool:
@@ -135,10 +106,6 @@ def _rows(lines: Iterable[str], name: str, delimiter: str) -> Iterator[Row]:
         raise FileError(
             f"{name} has a cell of more than {csv.field_size_limit():,} characters on line {end + 1}. "
             'Look there for a quote (") that is never closed.'
-        ) from error
-    except UnicodeError as error:
-        raise FileError(
-            f"{name} is damaged or changes its encoding after line {end}. Save it again as UTF-8."
         ) from error
     if cells:
         raise _open_quote(name, start, cells[-1])

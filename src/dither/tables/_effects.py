@@ -71,6 +71,7 @@ def _grid(cells: pd.Series, column: Column, na: Any) -> tuple[np.ndarray, pd.Ser
         return seconds / 3600, pd.Series(pd.to_timedelta(seconds, unit="s"))
     elif column.kind == "date":
         grid = _dates(read_dates(cells, na=na))
+        return grid, pd.Series(grid).dt.tz_localize("UTC")
     else:
         return _levels(Labels.of(cells, na), column.coding.rare if isinstance(column.coding, OneHot) else [])
     return grid, pd.Series(grid)

@@ -9,6 +9,9 @@ from scipy import sparse
 
 from dither.errors import InputError
 
+# The name of the column index of a frame that was an array, whose 0, 1, 2 are not labels.
+_POSITIONS = "dither.positions"
+
 # Parts of these messages are scikit-learn's own words, which its checks look for.
 
 
@@ -39,7 +42,8 @@ def lined_up(frame: pd.DataFrame, names: Sequence[Hashable], owner: str) -> pd.D
             f"X has {frame.shape[1]} features, but {owner} is expecting {len(names)} features as input. "
             "Columns without names go by position, so pass the same ones as to fit()."
         )
-    return frame if _numbered(frame.columns) and _numbered(names) else frame.set_axis(list(names), axis=1)
+    labelled = frame.columns.name != _POSITIONS and _numbered(frame.columns) and _numbered(names)
+    return frame if labelled else frame.set_axis(list(names), axis=1)
 
 
 def _numbered(names: Sequence[Hashable]) -> bool:
@@ -48,7 +52,7 @@ def _numbered(names: Sequence[Hashable]) -> bool:
 
 def _from_array(X: Any) -> pd.DataFrame:
     try:
-        array = X.filled(np.nan) if np.ma.isMaskedArray(X) and X.dtype.kind == "f" else np.asarray(X)
+        array = np.asarray(X)
     except ValueError as error:
         raise InputError(f"The rows of X must all have the same length: {error}") from error
     if array.ndim != 2:
@@ -62,4 +66,11 @@ def _from_array(X: Any) -> pd.DataFrame:
     if array.dtype.kind in "US":
         # NumPy has turned the numbers of a mixed list into text.
         array = np.asarray(X, dtype=object)
-    return pd.DataFrame(array, copy=False).infer_objects()
+    if np.ma.is_masked(X):
+        array = (
+            np.where(X.mask, np.nan, array)
+            if array.dtype.kind in "iuf"
+            else np.where(X.mask, np.array(None), array)
+        )
+    columns = pd.RangeIndex(array.shape[1], name=_POSITIONS)
+    return pd.DataFrame(array, columns=columns, copy=False).infer_objects()

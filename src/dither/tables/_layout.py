@@ -19,27 +19,26 @@ from dither.tables._names import counted, fold, name_key, quoted, tidy
 Row = tuple[int, list[str]]  # Its number in the file, and its cells.
 TEXT = pd.StringDtype("pyarrow")
 
-_HEAD_ROWS = 200
+HEAD_ROWS = 200
 _MOST_ROWS_ABOVE_THE_HEADER = 30
 _MOST_FOOTNOTES = 20
 _CELLS_IN_A_BATCH = 30_000
 _BATCHES_IN_A_CHUNK = 32
 _FIGURE = re.compile(r"[-+−(]?[$€£]?[.,]?\d[-+\d.,:/ eETZ]*[%)€]?|-?[iI]nf")
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt|totale|totaal|average|mean):?")
+_NOTE = re.compile(
+    r"[*†‡©].*|(foot)?(notes?|sources?|quelle|hinweis|n\.?b\.?) ?\d?:.*", re.IGNORECASE | re.DOTALL
+)
 
 
 def lay_out(
-    rows: Iterator[Row], name: str, unit: str, expected: Collection[str]
+    rows: Iterator[Row], name: str, unit: str, expected: Collection[str], *, spaced: bool = False
 ) -> tuple[pd.DataFrame, list[str]]:
-    """A frame of text indexed by `unit` ("line" or "row"), and notes on what was left out."""
-    passed, head = [], []
-    for number, cells in rows:
-        if tidy("".join(cells)):
-            head.append((number, [cell.strip() for cell in cells]))
-        if head:
-            passed.append((number, cells))
-        if len(head) == _HEAD_ROWS:
-            break
+    """A frame of text indexed by `unit` ("line" or "row"), and notes on what was left out.
+
+    `spaced` says that runs of spaces part the cells, so that an empty one leaves no trace.
+    """
+    passed, head = _first_rows(rows)
     if not head:
         raise FileError(f"{name} is empty.")
     check_size(name, 1, _filled(head[0][1]))
@@ -59,11 +58,24 @@ def lay_out(
     frame = _without_empty_rows(frame, short, notes)
     frame = _without_footer(frame, short, notes)
     if len(padded := frame.index.intersection(short)) and frame.shape[1] > 1:
+        if spaced:
+            raise FileError(
+                f"Line {padded[0]} of {name} has fewer cells than the header, and spaces do not show which "
+                "are empty. Write NA in them, or save the table as CSV."
+            )
         notes.append(
             f"Found {counted(len(padded), 'row')} with fewer cells than the header, the first on {unit} "
             f"{padded[0]}. The last columns were taken as missing there."
         )
     return frame, notes
+
+
+def header_of(rows: Iterator[Row], expected: Collection[str]) -> list[str]:
+    """The names that `lay_out` would find, or none if no row is below them."""
+    _, head = _first_rows(rows)
+    if not head or (at := _header_place(head, expected)) == len(head) - 1:
+        return []
+    return [cell for cell in head[at][1] if cell]
 
 
 def column_names(header: list[str], notes: list[str], places: Collection[int] = ()) -> list[str]:
@@ -81,26 +93,37 @@ def column_names(header: list[str], notes: list[str], places: Collection[int] = 
     return list(names)
 
 
+def _first_rows(rows: Iterator[Row]) -> tuple[list[Row], list[Row]]:
+    """The rows taken from the first filled one on, and those of them that are filled."""
+    passed, head = [], []
+    for number, cells in rows:
+        if tidy("".join(cells)):
+            head.append((number, [cell.strip() for cell in cells]))
+        if head:
+            passed.append((number, cells))
+        if len(head) == HEAD_ROWS:
+            break
+    return passed, head
+
+
 def _filled(cells: list[str]) -> int:
     return len(cells) - cells.count("")
 
 
-def _is_figure(cell: str) -> bool:
+def is_figure(cell: str) -> bool:
     return bool(_FIGURE.fullmatch(cell))
 
 
 def _figure_columns(rows: list[Row]) -> list[int]:
     """The columns in which these rows hold mostly numbers or dates."""
     columns = itertools.zip_longest(*(cells for _, cells in rows[:20]), fillvalue="")
-    return [
-        at for at, cells in enumerate(columns) if sum(map(_is_figure, cells)) > 0.7 * _filled(list(cells))
-    ]
+    return [at for at, cells in enumerate(columns) if sum(map(is_figure, cells)) > 0.7 * _filled(list(cells))]
 
 
 def _words_over_figures(rows: list[Row]) -> int:
     """In how many columns the first row has a word and the others figures; 0 if it has a figure itself."""
     cells = rows[0][1]
-    if any(map(_is_figure, cells)):
+    if any(map(is_figure, cells)):
         return 0
     above = pd.Series([cells[at] for at in _figure_columns(rows[1:]) if at < len(cells)], dtype=TEXT)
     words = Cells.of(above)
@@ -132,7 +155,7 @@ def _header_place(head: list[Row], expected: Collection[str]) -> int:
         (number, cells), present = head[at], head[place][1]
         gain = _names_in(cells) - _names_in(present)
         after_gap = number > head[at - 1][0] + 1
-        repeats = cells == present or any(map(_is_figure, cells))
+        repeats = cells == present or any(map(is_figure, cells))
         if not repeats and gain + after_gap > 0 and (_words_over_figures(head[at:]) or (gain and after_gap)):
             place = at
         elif at > place + 1 and len(cells) == len(present) and _filled(present) >= usual > 2:
@@ -148,18 +171,18 @@ def _names_in(cells: list[str]) -> int:
 def _is_sparse_header(row: Row, below: Row) -> bool:
     """Whether `row` names only some of the columns, with values straight below it."""
     adjoining = row[0] + 1 == below[0] and len(row[1]) == len(below[1])
-    words = _filled(row[1]) > 1 and not any(map(_is_figure, row[1]))
+    words = _filled(row[1]) > 1 and not any(map(is_figure, row[1]))
     return (
         adjoining
         and words
-        and any(_is_figure(cell) for name, cell in zip(row[1], below[1], strict=True) if name)
+        and any(is_figure(cell) for name, cell in zip(row[1], below[1], strict=True) if name)
     )
 
 
 def _refuse_figures_as_names(rows: list[Row], name: str, unit: str) -> None:
     number, header = rows[0]
     above = [header[at] for at in _figure_columns(rows[1:] or rows) if at < len(header) and header[at]]
-    if not above or not all(map(_is_figure, above)):
+    if not above or not all(map(is_figure, above)):
         return
     # Years, wavelengths and pandas' own 0, 1, 2 do name columns, and they rise in even steps.
     steps = np.diff(pd.to_numeric(above, errors="coerce"))
@@ -272,10 +295,14 @@ def _without_footer(frame: pd.DataFrame, short: list[int], notes: list[str]) -> 
     while end > 1 and _is_remark(rows[end - 1][1], frame):
         end -= 1
     # A last row that merely has empty cells is data. A footnote is set off, cut short or out of place.
-    if end < len(rows):
-        number = rows[end][0]
-        if not (number > rows[end - 1][0] + 1 or number in short or 0 in _figure_columns(rows[:end])):
-            end = len(rows)
+    among_figures = 0 in _figure_columns(rows[:end])
+    most_words = max((len(cells[0].split()) for _, cells in rows[:end]), default=0)
+    while end < len(rows):
+        number, (first, *_) = rows[end]
+        is_prose = _NOTE.fullmatch(first) or len(first.split()) > most_words + 2
+        if number > rows[end - 1][0] + 1 or number in short or among_figures or is_prose:
+            break
+        end += 1
     while end > 2 and _is_total(rows[end - 1][1], frame):
         end -= 1
     if end == len(rows):
@@ -289,7 +316,9 @@ def _without_footer(frame: pd.DataFrame, short: list[int], notes: list[str]) -> 
 
 
 def _is_remark(cells: list[str], frame: pd.DataFrame) -> bool:
-    if _filled(cells) != 1 or not cells[0] or _is_figure(cells[0]):
+    # A note with a delimiter in it, or its text beside "Source:", runs on into the next cells.
+    runs_on = _NOTE.fullmatch(cells[0]) and ":" in cells[0]
+    if (_filled(cells) != 1 and not runs_on) or not cells[0] or is_figure(cells[0]):
         return False
     if not tidy(cells[0]):
         return True  # The end-of-file mark of old programs.
@@ -298,12 +327,12 @@ def _is_remark(cells: list[str], frame: pd.DataFrame) -> bool:
 
 
 def _is_total(cells: list[str], frame: pd.DataFrame) -> bool:
-    words = [(at, cell) for at, cell in enumerate(cells) if cell and not _is_figure(cell)]
+    words = [(at, cell) for at, cell in enumerate(cells) if cell and not is_figure(cell)]
     if len(words) != 1 or not _TOTAL.fullmatch(fold(words[0][1])):
         return False
     at, label = words[0]
     others = frame.iloc[:, at]
     # "Average" can be a rating too, unless it stands among figures or leaves other cells empty.
-    if fold(label) in ("average", "mean") and "" not in cells and not _is_figure(str(others.iloc[0])):
+    if fold(label) in ("average", "mean") and "" not in cells and not is_figure(str(others.iloc[0])):
         return False
     return bool((others == label).sum() == 1)

@@ -57,6 +57,11 @@ def name_key(name: Any) -> str:
     return re.sub(r"[ _]", "", fold(str(name)))
 
 
+def words_of(name: Any) -> str:
+    """A name in lower-case words: OrderDate and order_date are both order date."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", str(name)).lower().strip()
+
+
 def matching_columns(columns: Collection[Any], name: Any) -> list[Any]:
     """The columns that `name` may mean, by the strictest comparison that finds any."""
     for key in (str, lambda text: tidy(str(text)), lambda text: fold(str(text)), name_key):

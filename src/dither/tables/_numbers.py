@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1234.5, 1.234,5, 1 234,5, (12), $3, 45%."""
+"""Numbers as people write them: 1234.5, 1.234,5, 1 234,5, (12), $3, 45%, 72.5 kg."""
 
 import contextlib
 from typing import NamedTuple
@@ -10,13 +10,10 @@ import pyarrow.compute as pc
 
 from dither.errors import InputError
 from dither.tables._cells import Cells, MissingCodes, is_text, matches
+from dither.tables._conventions import Conventions
 from dither.tables._names import as_text, fold
+from dither.tables._units import PERCENT, Amounts, are_words, split_units
 
-# The key in `attrs` for the decimal mark of the file that a column came from: ".", "," or UNSETTLED.
-DECIMAL_MARK = "dither.decimal_mark"
-UNSETTLED = "?"
-
-_CURRENCY = r"(?:(?:r|us)?\$|[€£¥₹₩₽₺])"
 _COMMON_BLANKS = ("", "NA", "N/A", "NULL", "null", "None", "?")
 
 
@@ -32,12 +29,26 @@ class Readings(NamedTuple):
 
     point: np.ndarray
     comma: np.ndarray
+    units: np.ndarray
 
     @classmethod
     def of(cls, texts: pa.Array) -> "Readings":
-        bare = _undecorated(texts)
-        divisor = np.where(matches(texts, "%$"), 100, 1)
-        return cls(_parse(bare, ".", ",") / divisor, _parse(bare, ",", ".") / divisor)
+        bare, units = split_units(texts)
+        divisor = np.where(units == PERCENT, 100, 1)
+        return cls(_parse(bare, ".", ",") / divisor, _parse(bare, ",", ".") / divisor, units)
+
+    def only(self, chosen: np.ndarray) -> "Readings":
+        point, comma = (np.where(chosen, reading, np.nan) for reading in self[:2])
+        return Readings(point, comma, self.units)
+
+    def under(self, mark: str) -> np.ndarray:
+        """Each text's value, with `mark` deciding only where there are two."""
+        first, second = (self.point, self.comma) if mark == "." else (self.comma, self.point)
+        return np.where(np.isnan(first), second, first)
+
+    @property
+    def worded(self) -> np.ndarray:
+        return self.numeric & are_words(self.units)
 
     @property
     def numeric(self) -> np.ndarray:
@@ -51,6 +62,18 @@ class Readings(NamedTuple):
         """The decimal marks that some text cannot be read without."""
         needed = {".": np.isnan(self.comma), ",": np.isnan(self.point)}
         return {mark for mark, other_fails in needed.items() if (other_fails & self.numeric).any()}
+
+    def mark_if_grouped(self, doubtful: int, whole: int, least: float) -> str | None:
+        """The decimal mark if 1,234 has thousands, given so many like it and `whole` ones from `least` up."""
+        unmarked = (self.point == self.comma) & (np.abs(self.point) >= least)
+        if self.marks() or self.ambiguous.sum() < doubtful or unmarked.sum() < whole:
+            return None
+        by_commas = (np.abs(self.point) > np.abs(self.comma))[self.ambiguous]
+        return "." if by_commas.all() else None if by_commas.any() else ","
+
+    def likely_mark(self) -> str | None:
+        """Ten decimals would not all have three places unless the format were fixed, as 987 denies."""
+        return self.mark_if_grouped(10, 3, 100)
 
 
 def typed_numbers(column: pd.Series) -> np.ndarray | None:
@@ -70,16 +93,22 @@ def typed_numbers(column: pd.Series) -> np.ndarray | None:
     return None if _plain_numbers(column.iloc[:50]) is None else _plain_numbers(column)
 
 
-def written_numbers(cells: Cells, usual: tuple[float, float] | None = None) -> np.ndarray:
+def written_numbers(cells: Cells, usual: tuple[float, float] | None = None) -> Amounts:
     """A number for each row. `usual` is a range of likely values, which can settle what 1,234 means."""
-    readings, blank = Readings.of(cells.texts), cells.unmeasured()
+    blank = cells.unmeasured()
+    readings = column_readings(cells)
     cells.refuse(~readings.numeric & ~blank, "a number")
-    readings = Readings(*(np.where(blank, np.nan, reading) for reading in readings))
-    _refuse_mixed_units(cells, readings)
-    first, second = readings
-    if readings.ambiguous.any() and _decimal_mark(cells, readings, usual) == ",":
-        first, second = second, first
-    return cells.spread(np.where(np.isnan(first), second, first), np.nan)
+    unit = _one_unit(cells, readings)
+    mark = _decimal_mark(cells, readings, usual) if readings.ambiguous.any() else "."
+    return Amounts(cells.spread(readings.under(mark), np.nan), unit)
+
+
+def column_readings(cells: Cells) -> Readings:
+    """A word beside a number is a unit only if most cells have one. A lone 12k or 5o is not 12 or 5."""
+    readings = Readings.of(cells.texts).only(~cells.unmeasured())
+    worded = readings.worded
+    others = readings.numeric & ~worded & (readings.point != 0)
+    return readings if cells.counts[worded].sum() > cells.counts[others].sum() else readings.only(~worded)
 
 
 def without_codes(values: np.ndarray, na: MissingCodes) -> np.ndarray:
@@ -87,8 +116,8 @@ def without_codes(values: np.ndarray, na: MissingCodes) -> np.ndarray:
     texts = [fold(as_text(code)) for code in na]
     if not texts:
         return values.copy()
-    point, comma = Readings.of(pa.array(texts))
-    codes = np.where(np.isnan(point), comma, point)
+    readings = Readings.of(pa.array(texts))
+    codes = readings.only(~readings.worded).under(".")
     with np.errstate(over="ignore"):
         # In a float32 column, -999.9 is not quite -999.9.
         return np.where(np.isin(values, [*codes, *codes.astype(np.float32)]), np.nan, values)
@@ -103,7 +132,7 @@ def _plain_numbers(column: pd.Series) -> np.ndarray | None:
     with contextlib.suppress(pa.ArrowException, UnicodeError):
         texts = pa.array(column, from_pandas=True).cast(pa.large_string())
         texts = pc.if_else(pc.is_in(texts, pa.array(_COMMON_BLANKS, texts.type)), None, texts)
-        mark = column.attrs.get(DECIMAL_MARK, ".")
+        mark = Conventions.of(column).expected_decimal
         if mark != "." and pc.any(pc.match_substring(texts, ".")).as_py():
             return None
         if _may_be_grouped(texts, "," if mark == "," else "."):
@@ -121,20 +150,6 @@ def _may_be_grouped(texts: pa.Array, mark: str) -> bool:
     return len(pc.match_substring(texts, mark).drop_null().unique()) == 2
 
 
-def _undecorated(texts: pa.Array) -> pa.Array:
-    if not matches(texts, r"[^-+\d.,e]|-$").any():
-        return texts
-    for pattern, replacement in (
-        ("[−–]", "-"),
-        (r"^\((.*)\)$", r"-\1"),
-        (rf"^([-+]?){_CURRENCY} ?", r"\1"),
-        (rf" ?(?:{_CURRENCY}|%)$", ""),
-        (r"^([\d.,]+)-$", r"-\1"),
-    ):
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
-
-
 def _parse(texts: pa.Array, decimal: str, thousands: str) -> np.ndarray:
     valid = matches(texts, _pattern(decimal, thousands))
     digits = texts.filter(pa.array(valid))
@@ -145,46 +160,54 @@ def _parse(texts: pa.Array, decimal: str, thousands: str) -> np.ndarray:
     return values
 
 
-def _refuse_mixed_units(cells: Cells, readings: Readings) -> None:
-    """Beside 12%, a bare 12 might be 0.12 or 12; dollars and euros are no more alike."""
+def _one_unit(cells: Cells, readings: Readings) -> str:
+    """Beside 12%, a bare 12 might be 0.12 or 12. Beside other units it is taken to have the same."""
     amounts = readings.numeric & (readings.point != 0)
-    percent = matches(cells.texts, "%$")
-    groups = [amounts & percent, amounts & ~percent]
-    if not percent.any() and matches(cells.texts, _CURRENCY).any():
-        groups = [amounts & matches(cells.texts, f"[{symbol}]") for symbol in "$€£¥₹₩₽₺"]
-    groups = sorted((group for group in groups if group.any()), key=lambda group: cells.counts[group].sum())
-    if len(groups) > 1:
-        raise InputError(f"{cells.first(groups[0])}, in another unit than its other cells. Use one unit.")
+    if not (amounts & (readings.units == PERCENT)).any():
+        amounts &= readings.units != ""
+    if not amounts.any():
+        return ""
+    unit = pd.Series(cells.counts[amounts]).groupby(readings.units[amounts]).sum().idxmax()
+    if (others := amounts & (readings.units != unit)).any():
+        raise InputError(
+            f"{cells.first(others)}, in another unit than its other cells. Use one unit, or give --category "
+            "if these are labels."
+        )
+    return str(unit)
 
 
 def _decimal_mark(cells: Cells, readings: Readings, usual: tuple[float, float] | None) -> str:
     """The mark under which to read texts such as 1.234, from the best evidence there is."""
-    marks, doubtful = readings.marks(), readings.ambiguous
+    marks, doubtful, file = readings.marks(), readings.ambiguous, Conventions.of(cells.column)
     if len(marks) == 1:
-        return marks.pop()
-    # Ten decimals would not all have three places unless the format were fixed, and then 987 would too.
-    hundreds = (readings.point == readings.comma) & (np.abs(readings.point) >= 100)
-    if not marks and doubtful.sum() >= 10 and hundreds.sum() >= 3:
-        grouped_by_commas = (np.abs(readings.point) > np.abs(readings.comma))[doubtful]
-        if grouped_by_commas.all() or not grouped_by_commas.any():
-            return "." if grouped_by_commas.all() else ","
-    of_file = cells.column.attrs.get(DECIMAL_MARK)
-    if not marks and of_file in (".", ","):
-        return of_file
-    if of_file is None and "," not in marks and not matches(cells.texts.filter(doubtful), ",").any():
+        (shown,) = marks
+        if file.given.decimal not in (None, shown):
+            raise InputError(
+                f"{cells.first(readings.numeric & (np.isnan(readings.point) | np.isnan(readings.comma)))}, "
+                f"which does not fit --decimal {file.given.decimal} as given. Leave the option out, or "
+                "correct the cell."
+            )
+        return shown
+    if mark := file.given.decimal or readings.likely_mark() or (None if marks else file.settled_decimal):
+        return mark
+    has_commas = "," in marks or matches(cells.texts.filter(doubtful), ",").any()
+    if file.expected_decimal == "." and not has_commas:
         return "."
     if usual is not None:
-        likely = [
-            mark
-            for mark, values in zip(".,", readings, strict=True)
-            if ((usual[0] <= values[doubtful]) & (values[doubtful] <= usual[1])).all()
-        ]
+        values = {mark: readings.under(mark)[doubtful] for mark in ".,"}
+        likely = [mark for mark, some in values.items() if ((usual[0] <= some) & (some <= usual[1])).all()]
         if len(likely) == 1:
             return likely[0]
+    # Among many counts, a few with exactly three decimals would be a wonder, unless the counts are small.
+    among_counts = readings.mark_if_grouped(1, 5, 100 if file.point_may_group else 0)
+    of_file = file.decimal or file.trained.decimal or among_counts or file.likely_decimal
+    if mark := file.trained.decimal if marks else of_file:
+        return mark
     at = cells.codes[cells.spread(doubtful, False).argmax()]
-    small, large = sorted((readings.point[at], readings.comma[at]), key=abs)
+    point, comma = readings.point[at], readings.comma[at]
+    small, large = sorted((point, comma), key=abs)
     raise InputError(
         f"{cells.first(doubtful)}, which could be {small:g} or {large:g}, and the other cells do not settle "
-        f"it. Write {large:g} without a thousands separator or {small:.4f} with four decimals, or save the "
-        "table as xlsx."
+        f"it. Give --decimal . for {point:g} or --decimal , for {comma:g}. In Python, pass the column as "
+        "numbers."
     )

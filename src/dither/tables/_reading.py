@@ -1,10 +1,11 @@
 """Opens a table, whatever its format."""
 
 import contextlib
-import datetime
+import dataclasses
 import gzip
-import io
+import itertools
 import os
+import re
 import sys
 import tempfile
 import zlib
@@ -16,32 +17,40 @@ from typing import IO, Any, BinaryIO
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-import python_calamine as calamine
 
-from dither.errors import FileError
+from dither.errors import FileError, InputError
 from dither.tables._cells import Cells, is_text, matches
-from dither.tables._dates import DAY_FIRST, Dates
-from dither.tables._delimited import DELIMITERS, find_encoding, open_rows
+from dither.tables._conventions import Conventions, ReadOptions
+from dither.tables._dates import Dates
+from dither.tables._decoding import checked_encoding, decoded_lines, encoding_name, find_encoding, is_unicode
+from dither.tables._delimited import DELIMITERS, SPACES, open_rows
+from dither.tables._json_lines import read_json_lines
 from dither.tables._layout import TEXT, column_names, lay_out
 from dither.tables._limits import check_bytes, check_size
-from dither.tables._names import as_text, find_column, listed, name_key, quoted
-from dither.tables._numbers import DECIMAL_MARK, UNSETTLED, Readings
-from dither.tables._options import ReadOptions
+from dither.tables._names import find_column, listed, quoted
+from dither.tables._numbers import Readings, column_readings
+from dither.tables._sheets import as_rows, read_sheet
 
 __all__ = ["Table", "find_column", "read_table"]
 
-_ENCODING_NAMES = {"utf-8-sig": "UTF-8", "cp1252": "Windows-1252"}
 _ROWS_OF_EVIDENCE = 1000
 _COLUMNS_OF_EVIDENCE = 200
+# Not the sheet: a later workbook may have the training sheet too, and scores on that would flatter.
+_KEPT_OPTIONS = ("encoding", "decimal", "dates")
+_OTHER_FORMATS = {
+    "JSON": r'\s*(\[\s*[\[{]|\{\s*")',
+    "markup": r"\s*<(\?xml|!doctype|html|table)",
+    "a PDF": "%PDF",
+}
 
 
 @dataclass(frozen=True)
 class Table:
-    """`frame` is indexed by each row's place in the file. Except from Parquet, its cells are text."""
+    """`frame` is indexed by each row's place in the file. But for Parquet and JSON, its cells are text."""
 
     frame: pd.DataFrame
     notes: list[str]
-    # How the file was written, as plain data. A model keeps it, for later files that do not show it.
+    # How the file was written. A model keeps this, for later files that do not show it.
     conventions: dict[str, str] = field(default_factory=dict)
 
 
@@ -52,24 +61,32 @@ def read_table(
     options: ReadOptions | None = None,
     trained: Mapping[str, str] | None = None,
 ) -> Table:
-    """Reads a file, or standard input for "-". `expected` names help to find the sheet and the header."""
+    """Reads a file, or standard input for "-". `expected` names help to find the sheet and the header.
+
+    `trained` holds the `conventions` of a model's training table.
+    """
     name = "Standard input" if source == "-" else os.fspath(source)
+    earlier = ReadOptions(**{key: (trained or {}).get(key) for key in _KEPT_OPTIONS})
+    known = Conventions(options or ReadOptions(), earlier)
     with _opened(source, name) as file:
         head = file.read(16)
         file.seek(0)
-        if head.startswith(b"PAR1"):
-            table = _read_parquet(file, name)
-        elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-            table = _read_workbook(file, name, expected)
+        if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            table = _read_workbook(file, name, expected, known)
+        elif known.given.sheet is not None:
+            raise InputError(f"{name} is not a workbook, so it has no sheets. Leave out --sheet.")
+        elif head.startswith(b"PAR1"):
+            table = _read_parquet(file, name, known)
         elif head[4:10] == b'\0\0\0\0{"':
             raise FileError(
                 f"{name} is a saved model, not a table. To use it, run: dither predict MODEL TABLE"
             )
         else:
-            table = _read_text(file, name, expected)
+            table = _read_text(file, name, expected, known)
     if not len(table.frame):
         raise FileError(f"{name} has no rows below its header ({listed(table.frame.columns)}).")
-    return table
+    given = {key: value for key in ("decimal", "dates") if (value := getattr(known.given, key))}
+    return dataclasses.replace(table, conventions=table.conventions | given)
 
 
 @contextlib.contextmanager
@@ -105,82 +122,63 @@ def _opened(source: str | os.PathLike[str], name: str) -> Iterator[BinaryIO]:
         yield file
 
 
-def _read_text(file: BinaryIO, name: str, expected: Collection[str]) -> Table:
-    encoding = find_encoding(file, name)
-    file.seek(0)
-    with io.TextIOWrapper(file, encoding) as text:
-        delimiter, rows = open_rows(text, name)
-        frame, notes = lay_out(rows, name, "line", expected)
-    marks = _record_conventions(frame)
-    if len(marks) == 1:
-        frame.attrs[DECIMAL_MARK] = next(iter(marks))
-    elif delimiter in (";", "\t"):
+def _read_text(file: BinaryIO, name: str, expected: Collection[str], known: Conventions) -> Table:
+    given = known.given.encoding
+    encoding = find_encoding(file, name, known.trained.encoding) if given is None else checked_encoding(given)
+    lines = decoded_lines(file, name, encoding)
+    head = list(itertools.islice(lines, 50))
+    start, lines = "".join(head), itertools.chain(head, lines)
+    notes: list[str] = []
+    if re.match(r'\s*\{\s*".*\}\s*(\n\s*\{|$)', start):
+        frame, layout = read_json_lines(lines, name, notes), "in JSON Lines"
+        _with_evidence(frame, known).attach(frame)
+    else:
+        for kind, pattern in _OTHER_FORMATS.items():
+            if re.match(pattern, start, re.IGNORECASE):
+                raise FileError(
+                    f"{name} holds {kind}, not a table. Save it as CSV, xlsx, Parquet or JSON Lines."
+                )
+        delimiter, rows = open_rows(lines, name)
+        frame, notes = lay_out(rows, name, "line", expected, spaced=delimiter == SPACES)
         # These are what spreadsheets write where 1.234 is over a thousand.
-        frame.attrs[DECIMAL_MARK] = UNSETTLED
-    summary = f"Read as {_ENCODING_NAMES.get(encoding, encoding.upper())} text"
-    summary += (
-        f" separated by {DELIMITERS.get(delimiter, repr(delimiter))}" if delimiter else " in one column"
-    )
-    summary += ", with decimal commas." if marks == {","} else "."
+        known = _with_evidence(frame, dataclasses.replace(known, point_may_group=delimiter in (";", "\t")))
+        known.attach(frame)
+        between = SPACES if delimiter == SPACES else DELIMITERS.get(delimiter, repr(delimiter))
+        layout = f"separated by {between}" if delimiter else "in one column"
+        layout += ", with decimal commas" if known.expected_decimal == "," else ""
+    summary = [f"Read as {encoding_name(encoding)} text {layout}."]
+    if is_unicode(encoding):
+        return Table(frame, [*summary, *notes])
+    if given is None and known.trained.encoding is None:
+        word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", start)
+        sample = quoted(word[0]) if word else "a letter"
+        summary.append(f"The encoding is a guess. If {sample} looks wrong, give --encoding.")
+    return Table(frame, [*summary, *notes], {"encoding": encoding})
+
+
+def _read_workbook(file: BinaryIO, name: str, expected: Collection[str], known: Conventions) -> Table:
+    grid, summary = read_sheet(file, name, known.given.sheet, expected)
+    # Typed numbers are spelled with the decimal mark of those kept as text, so that one rule reads both.
+    written = {cell.strip() for row in grid[:_ROWS_OF_EVIDENCE] for cell in row if isinstance(cell, str)}
+    readings = Readings.of(pa.array(written, pa.string()))
+    marks = readings.only(~readings.worded).marks()
+    mark = known.given.decimal or (marks.pop() if len(marks) == 1 else known.trained.decimal or ".")
+
+    def laid_out(mark: str) -> tuple[pd.DataFrame, list[str], Conventions]:
+        frame, notes = lay_out(as_rows(grid, mark), name, "row", expected)
+        return frame, notes, _with_evidence(frame, known)
+
+    frame, notes, found = laid_out(mark)
+    if not known.given.decimal and found.decimal not in (None, mark):
+        # The first mark was in labels or titles, and the columns of numbers have the other.
+        frame, notes, found = laid_out(mark := "," if mark == "." else ".")
+    # A typed 1.234 is spelled with `mark`, whatever the other columns or training had.
+    decimal = mark if mark in (",", found.decimal) or known.trained.decimal else None
+    dataclasses.replace(found, decimal=decimal).attach(frame)
     return Table(frame, [summary, *notes])
 
 
-def _read_workbook(file: BinaryIO, name: str, expected: Collection[str]) -> Table:
-    try:
-        book = calamine.CalamineWorkbook.from_filelike(file)
-        worksheets = [
-            sheet for sheet in book.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet
-        ]
-        shown = [sheet for sheet in worksheets if sheet.visible == calamine.SheetVisibleEnum.Visible]
-        sheets = [book.get_sheet_by_name(sheet.name) for sheet in shown or worksheets]
-    except calamine.CalamineError as error:
-        raise FileError(
-            f"Cannot read {name} as a workbook ({error}). If it is an archive, unpack it; if it has a "
-            "password or is damaged, save it again."
-        ) from error
-    sheets = [sheet for sheet in sheets if sheet.height]
-    if not sheets:
-        raise FileError(f"{name} is empty.")
-    for sheet in sheets:
-        check_size(name, sheet.height - 1, sheet.width)
-    wanted = {name_key(column) for column in expected}
-
-    def promise(sheet: calamine.CalamineSheet) -> tuple[int, int]:
-        names = {name_key(cell) for row in sheet.to_python(nrows=30) for cell in row}
-        return len(names & wanted), sheet.height * sheet.width
-
-    sheet = max(sheets, key=promise)
-    grid = sheet.to_python(skip_empty_area=False)
-    # Typed numbers are spelled with the decimal mark of those kept as text, so that one rule reads both.
-    written = {cell.strip() for row in grid[:_ROWS_OF_EVIDENCE] for cell in row if isinstance(cell, str)}
-    mark = "," if Readings.of(pa.array(written, pa.string())).marks() == {","} else "."
-
-    def laid_out(mark: str) -> tuple[pd.DataFrame, list[str], set[str]]:
-        cells = ([_cell_text(cell, mark) for cell in row] for row in grid)
-        frame, notes = lay_out(enumerate(cells, 1), name, "row", expected)
-        return frame, notes, _record_conventions(frame)
-
-    frame, notes, marks = laid_out(mark)
-    if mark == "." and marks == {","}:
-        # The points were in labels or titles, and the columns of numbers have commas.
-        frame, notes, marks = laid_out(mark := ",")
-    if marks == {mark} or mark == ",":
-        frame.attrs[DECIMAL_MARK] = mark
-    others = [other.name for other in sheets if other is not sheet]
-    passed_over = f", not {listed(others)}" if others else ""
-    return Table(frame, [f"Read the sheet {quoted(sheet.name)}{passed_over}.", *notes])
-
-
-def _cell_text(cell: Any, decimal_mark: str) -> str:
-    if isinstance(cell, float):
-        return as_text(cell).replace(".", decimal_mark)
-    if isinstance(cell, datetime.timedelta):
-        minutes, seconds = divmod(round(cell.total_seconds()), 60)
-        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    return as_text(cell)
-
-
-def _read_parquet(file: BinaryIO, name: str) -> Table:
+def _read_parquet(file: BinaryIO, name: str, known: Conventions) -> Table:
     def exact_type(kind: pa.DataType) -> Any:
         """NumPy would turn whole numbers with gaps into floats, and text into Python objects."""
         if pa.types.is_string(kind) or pa.types.is_large_string(kind):
@@ -200,28 +198,37 @@ def _read_parquet(file: BinaryIO, name: str) -> Table:
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise FileError(f"Cannot read {name} as Parquet: {error}") from error
     frame.index = pd.RangeIndex(1, len(frame) + 1, name="row")
-    frame.attrs = {}
-    _record_conventions(frame)
+    _with_evidence(frame, known).attach(frame)
     return Table(frame, notes)
 
 
-def _record_conventions(frame: pd.DataFrame) -> set[str]:
-    """Notes the file's order of day and month in `attrs`, and returns the decimal marks that it uses.
-
-    pandas hands `attrs` on, so a column or a few rows are later read as the whole file would be.
-    """
-    marks, orders = set(), set()
+def _with_evidence(frame: pd.DataFrame, known: Conventions) -> Conventions:
+    """Adds what the file's columns show, each of which can settle a doubt in another."""
+    marks, likely_marks, orders, na_among_numbers = set(), set(), set(), False
     sample = frame.iloc[:, :_COLUMNS_OF_EVIDENCE]
     sample = sample.sample(_ROWS_OF_EVIDENCE, random_state=0) if len(sample) > _ROWS_OF_EVIDENCE else sample
     for _, column in sample.items():
         if not is_text(column):
             continue
         cells = Cells.of(column)
-        texts = cells.texts.filter(~cells.unmeasured())
-        if matches(texts, r"\d[.,]\d").any() and (readings := Readings.of(texts)).numeric.mean() > 0.9:
-            marks |= readings.marks()
+        filled = ~cells.unmeasured()
+        texts, has_na = cells.texts.filter(filled), matches(cells.texts, "^na$").any()
+        if matches(texts, r"\d" if has_na else r"\d[.,]\d").any():
+            readings = column_readings(cells)
+            if readings.numeric[filled].mean() > 0.9:
+                marks |= readings.marks()
+                likely_marks |= {readings.likely_mark()} - {None}
+                na_among_numbers |= bool(has_na)
         if matches(texts, r"^\d\d?[-/]\d\d?[-/]\d").any() and (dates := Dates.of(texts)).valid.mean() > 0.9:
             orders |= set(dates.orders())
-    if len(orders) == 1:
-        frame.attrs[DAY_FIRST] = orders.pop()
-    return marks
+    return dataclasses.replace(
+        known,
+        decimal=_sole(marks),
+        likely_decimal=_sole(likely_marks),
+        day_first=_sole(orders),
+        na_among_numbers=na_among_numbers,
+    )
+
+
+def _sole(found: set[Any]) -> Any:
+    return next(iter(found)) if len(found) == 1 else None

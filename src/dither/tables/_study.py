@@ -10,7 +10,7 @@ import pandas as pd
 from dither.errors import InputError
 from dither.tables import _holdout
 from dither.tables._cells import cell_at
-from dither.tables._columns import kind_of, read_dates, read_numbers
+from dither.tables._columns import as_dates, kind_of, read_dates, read_numbers
 from dither.tables._encoding import Encoder
 from dither.tables._groups import group_numbers, likely_group
 from dither.tables._names import as_argument, counted, find_column, listed, quoted
@@ -52,7 +52,7 @@ class Study:
 
         def typed(column: pd.Series, kind: str) -> pd.Series | np.ndarray:
             if kind in ("number", "date"):
-                return (read_numbers if kind == "number" else read_dates)(column, na=self.na)
+                return (read_numbers if kind == "number" else as_dates)(column, na=self.na)
             return column.astype("category") if kind == "category" else column
 
         columns = {name: typed(self.inputs[name], kind) for name, kind in self.kinds.items()}
@@ -222,7 +222,7 @@ def _hold_out(
 
 
 def _order(times: pd.Series, na: Sequence[str]) -> np.ndarray:
-    kind = kind_of(times.rename(0), na=na)
+    kind = kind_of(times.rename("time"), na=na)
     if kind == "number":
         return read_numbers(times, na=na)
     if kind == "date":
