@@ -41,6 +41,7 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
     truth = Truth.of(y, groups=_part(study.groups, rows))
     model._about["roles"] = study.roles
+    model._about["conventions"] = study.conventions
     model._about["baselines"] = {
         LINEAR: _baselines.linear(model._encoder, settled, truth, classes),
         CONSTANT: _baselines.constant(truth, classes),
