@@ -1,14 +1,14 @@
 """Looks at a step's gradients before anything moves: refuses bad ones, and clips long ones."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dither.errors import DitherWarning, DivergenceError
+from dither import _warning
+from dither.errors import DivergenceError
 from dither.kernels import _jobs as jobs
 from dither.kernels._run import run
 from dither.optim._slot import Slot, totals
@@ -104,10 +104,9 @@ class OutsideClipping:
         if math.isclose(norm, self._norm, rel_tol=1e-5):
             self._repeats += self._looks_clipped(batch, norm)
             if self._repeats == _SAME_NORM_STEPS:
-                warnings.warn(
+                _warning.warn(
                     f"The gradient's norm keeps being {norm:.4g}, so it looks clipped outside the optimizer. "
                     "That widens the posterior. Pass max_grad_norm= to the optimizer instead.",
-                    DitherWarning,
                     stacklevel=2,
                 )
         elif norm > self._norm or not self._repeats:

@@ -27,14 +27,15 @@ from dither.optim._slot import Slot, announce, stand_down, stand_in
 from dither.posterior._batch_norm import has_batch_norm
 from dither.posterior._families import Family
 
-_attached: "weakref.WeakSet[WeightSwap]" = weakref.WeakSet()
+_attached: "weakref.WeakKeyDictionary[WeightSwap, None]" = weakref.WeakKeyDictionary()
 
 
 def release_holders(parameters: Iterable[Tensor]) -> None:
     """Has any earlier Bayes by Backprop optimizer of these parameters put its mean back and let go."""
     wanted = {id(parameter) for parameter in parameters}
-    for swap in list(_attached):
-        if any(id(slot.parameter) in wanted for slot in swap.slots):
+    # keyrefs() is a snapshot, so another thread may build an optimizer meanwhile.
+    for reference in _attached.keyrefs():
+        if (swap := reference()) is not None and any(id(slot.parameter) in wanted for slot in swap.slots):
             swap.release()
 
 
@@ -394,7 +395,7 @@ class WeightSwap:
             for slot in self.slots
             if slot.parameter.requires_grad
         ]
-        _attached.add(self)
+        _attached[self] = None
 
     def _detach(self) -> None:
         for module in self._modules:
@@ -404,7 +405,7 @@ class WeightSwap:
         for handle in self._gradient_hooks:
             handle.remove()
         self._modules, self._gradient_hooks = [], []
-        _attached.discard(self)
+        _attached.pop(self, None)
 
     def _give_mean(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: Any) -> None:
         if not self.drawn:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from dither import _checks
+from dither import _checks, _random
 from dither.errors import InputError
 from dither.posterior._arguments import Arguments
 from dither.posterior._batches import as_inputs
@@ -77,7 +77,7 @@ def updated(network: Network, components: list[Component], x: Any, batch_size: i
     if isinstance(inputs, Arguments):
         batches = mixed_batches(inputs, batch_size)
     else:
-        with torch.random.fork_rng(devices=[]):  # a loader may shuffle
+        with _random.rewinding():  # a loader may shuffle
             batches = [batch for batch in inputs if batch.rows > 1]
     if not batches or batches[0].rows < 2:
         raise InputError("BatchNorm statistics need at least 2 rows in a batch.")
@@ -136,7 +136,7 @@ def _copy_to_measure(network: Network) -> tuple[nn.Module, Tensor]:
 
 
 def _own_generators(like: Tensor) -> contextlib.AbstractContextManager[None]:
-    return torch.random.fork_rng(devices=[like.device] if like.is_cuda else [])
+    return _random.rewinding([like.device] if like.is_cuda else [])
 
 
 @torch.no_grad()
@@ -199,7 +199,7 @@ def _measured(
     found = []
     for values in draws:
         load_draw(tensors, values)
-        torch.default_generator.manual_seed(0)
+        _random.current().manual_seed(0)
         before = {names[id(tensor)]: tensor.to("cpu", copy=True) for _, tensor in own}
         sums = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in before.items()}
         shares = dict.fromkeys(before, 0.0)

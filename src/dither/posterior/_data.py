@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from dither import _random
 from dither.errors import InputError
 from dither.posterior._arguments import Arguments, Batch, checked_batch, spread_rows, take_rows
 from dither.posterior._batches import collate, has_targets, split
@@ -20,13 +21,19 @@ from dither.posterior._network import fingerprint
 _PADDING, _FEWEST_TO_TELL = -100, 6
 _ROWS_TO_COMPARE, _BATCHES_TO_READ_TWICE = 64, 16
 _END = object()
+_TORCHS_SAMPLERS = (
+    torch_data.SequentialSampler,
+    torch_data.RandomSampler,
+    torch_data.SubsetRandomSampler,
+    torch_data.WeightedRandomSampler,
+)
 
 # With a factor for each row's NLL, if the rows have weights.
 WeightedBatch = tuple[Arguments, Tensor, Tensor | None]
 
 
 class Source:
-    """Shuffling draws on torch's global generator, which the chain seeds for each epoch."""
+    """Shuffling draws on `_random.current()`, which the chain seeds for each epoch."""
 
     rows: int
     own_batch_size: int | None = None
@@ -59,7 +66,11 @@ class Source:
     def _parts(self, batch_size: int, shuffle: bool, skip: int) -> Iterator[slice | Tensor]:
         """Of nearly equal size: a small last batch would give one very noisy step an epoch."""
         count = self.num_batches(batch_size)
-        order = torch.randperm(self.rows) if shuffle and count > 1 else None
+        order = (
+            torch.randperm(self.rows, generator=_random.current(), device="cpu")
+            if shuffle and count > 1
+            else None
+        )
         for position in range(skip, count):
             part = slice(position * self.rows // count, (position + 1) * self.rows // count)
             yield part if order is None else order[part]
@@ -72,7 +83,7 @@ class Source:
         if self.weights is None:
             return self._take(spread_rows(self.rows, rows))
         count, ends = min(rows, max(self.rows, round(self.total_weight))), self.weights.cumsum(0)
-        places = (torch.arange(count, dtype=torch.float64) + 0.5) / count * ends[-1]
+        places = (torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count * ends[-1]
         return self._take(torch.searchsorted(ends, places))
 
     def identity(self) -> str:
@@ -84,8 +95,8 @@ class Source:
         source, size = self.by_row() or self, _ROWS_TO_COMPARE
 
         def read(batches: int | None) -> list[tuple[str, str]]:
-            with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(0)
+            with _random.rewinding():
+                _random.current().manual_seed(0)
                 some = itertools.islice(source.batches(size), batches)
                 return [(fingerprint(x.tensors()), fingerprint({"y": y})) for x, y in some]
 
@@ -218,7 +229,7 @@ class _Loader(Source):
         # Its sampler has the rows that drop_last would leave out.
         plain = type(loader.batch_sampler) is torch_data.BatchSampler
         batches: Any = [vars(loader.batch_sampler)["sampler"]] if plain else loader.batch_sampler
-        with _lent(self._generators, [generator.get_state() for generator in self._generators]):
+        with _lent(self._generators, [one.get_state() for one in self._generators]), _random.lending():
             first, second = ([row for batch in batches for row in batch] for _ in range(2))
         if not all(hasattr(row, "__index__") for row in first):
             return None
@@ -229,19 +240,18 @@ class _Loader(Source):
         return _Dataset(torch_data.Subset(loader.dataset, rows), loader.collate_fn), torch.tensor(rows), count
 
     def _one_pass(self) -> Iterator[Any]:
-        """The loader's own generators follow the global one, so that the run's seed decides the order."""
-        states = [
-            torch.Generator(generator.device).manual_seed(int(torch.randint(2**53, ()))).get_state()
-            for generator in self._generators
-        ]
-        with _lent(self._generators, states):
-            batches = iter(self._loader)
-        while True:
+        """The loader's own generators follow the current one, so that the run's seed decides the order."""
+        seeds = (
+            int(torch.randint(2**53, (), generator=_random.current(), device="cpu")) for _ in self._generators
+        )
+        states = [_random.generator(next(seeds), one.device).get_state() for one in self._generators]
+        # Torch's samplers have drawn all that they need by the first batch.
+        with _lent(self._generators, states), _random.lending():
+            batch = next(batches := iter(self._loader), _END)
+        while batch is not _END:
+            yield batch
             with _lent(self._generators, states):
                 batch = next(batches, _END)
-            if batch is _END:
-                return
-            yield batch
 
 
 @contextlib.contextmanager
@@ -301,6 +311,15 @@ def as_source(data: Any, name: str, batch_size: int | None = None) -> Source:
     if not source.rows:
         raise InputError(f"{name} has no rows.")
     return source
+
+
+def trial_batch(data: Any, rows: int) -> Batch | None:
+    """Some rows, read by all of the caller's code that an epoch runs. None if that cannot be done here."""
+    if not isinstance(data, torch_data.DataLoader):
+        return None if isinstance(data, torch_data.IterableDataset) else as_source(data, "data").head(rows)
+    sampler = getattr(data.batch_sampler, "sampler", None)
+    is_torchs = type(data.batch_sampler) is torch_data.BatchSampler and type(sampler) in _TORCHS_SAMPLERS
+    return _Dataset(data.dataset, data.collate_fn).head(rows) if is_torchs and not data.num_workers else None
 
 
 def _is_array_or_record(data: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from dither import _checks
+from dither import _checks, _random
 from dither.errors import InputError
 from dither.kernels import _jobs as jobs
 from dither.kernels._noise import derive_key
@@ -74,8 +74,5 @@ class Family:
 
 
 def _sample(source: distributions.Distribution, count: int, seed: int) -> Tensor:
-    # A distribution takes no generator, so it borrows the global one.
-    device = source.mean.device
-    with torch.random.fork_rng(devices=[] if device.type == "cpu" else [device], device_type=device.type):
-        (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)
+    with _random.DrawingFrom(_random.generator(seed, source.mean.device)):
         return source.sample((count,))

@@ -123,7 +123,7 @@ class _Recorder(TorchDispatchMode):
             self._before_write(operator, tensor)
         if self._unwritten and not operator.is_view and operator.overloadpacket not in _UNINITIALISED:
             self.read_unwritten |= any(_memory(tensor) in self._unwritten for tensor in tensors)
-        is_random = _is_random(operator, args, kwargs)
+        is_random = draws_random_numbers(operator, args, kwargs)
         if self.obstacle or not (is_random or any(self.varies(tensor) for tensor in tensors)):
             return None
         for tensor, is_blank in zip(written, blank, strict=True):
@@ -271,7 +271,7 @@ def _written_arguments(operator: Any) -> list[tuple[int, str]]:
     return [(position, one.name) for position, one in arguments if one.alias_info and one.alias_info.is_write]
 
 
-def _is_random(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def draws_random_numbers(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Attention and recurrent layers count as random whether their dropout is on or not."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return False

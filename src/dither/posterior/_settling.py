@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical, _OverAxis
 from dither.posterior._arguments import Arguments
@@ -87,7 +88,7 @@ def check_logits(likelihood: Any, model: nn.Module, x: Arguments) -> None:
 def _trial_copy(model: nn.Module, trained: Collection[str] | None = None) -> Iterator[nn.Module]:
     """In eval mode, and it leaves a graph."""
     devices = {one.device for one in model.parameters() if one.is_cuda}
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=devices):
+    with torch.inference_mode(False), torch.enable_grad(), _random.rewinding(devices):
         own = {name: one for name, one in model.named_parameters() if one.is_inference()}
         module = copy_sharing_parameters(model, own).eval()
         for name, one in module.named_parameters():

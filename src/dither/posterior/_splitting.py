@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from dither import _random
 from dither.errors import InputError
 from dither.posterior._arguments import Arguments, spread_rows, take_rows
 
@@ -69,11 +70,11 @@ def _rows_stand_alone(model: Model, x: Arguments, outputs: Tensor, size: int) ->
     devices = [outputs.device] if outputs.is_cuda else []
 
     def trial(index: Tensor) -> Tensor:
-        with torch.random.fork_rng(devices=devices):
+        with _random.rewinding(devices):
             return model(x.take(index))
 
     spread = _trial_rows(x.rows, size)
-    with torch.random.fork_rng(devices=devices):
+    with _random.rewinding(devices):
         found = model(x.take(spread))
         if _agree(found, take_rows(outputs, spread)):
             return True

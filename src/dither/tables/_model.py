@@ -2,15 +2,13 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dither import likelihoods
-from dither.errors import DitherWarning
+from dither import _random, _warning, likelihoods
 from dither.posterior._posterior import Posterior
 from dither.tables._effort import run_settings
 from dither.training._fit import fit
@@ -71,10 +69,9 @@ def train(
     # Bounded units overfit less. An unbounded last layer reaches a skewed target's large values, which
     # would otherwise be written off as noise.
     activations = ["tanh"] * (len(hidden) - 1) + ["silu"] * bool(hidden)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DitherWarning)
-        torch.default_generator.manual_seed(seed)
+    with _random.DrawingFrom(_random.generator(seed)):
         network = make_network([inputs, *hidden, outputs], activations)
+    with _warning.silenced():
         if likelihood == "negative_binomial":
             network.get_parameter(f"{len(network) - 1}.bias").data = (y.mean(0) + 1 / rows).log()
         run = run_settings(method, rows, network, chains, effort, logits=bool(classes))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.errors import InputError
 from dither.optim._base import PosteriorOptimizer
 from dither.optim._bayes_by_backprop import BayesByBackprop
@@ -92,11 +93,9 @@ class Chain:
 
     def _generators(self) -> list[torch.Generator]:
         """Those that shuffling and dropout draw on."""
-        device = self._like.device
-        return [
-            torch.default_generator,
-            *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
-        ]
+        if self._like.is_cuda and not _random.is_private():
+            return [_random.current(), torch.cuda.default_generators[self._like.device.index]]
+        return [_random.current()]
 
     def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[WeightedBatch]:
         for generator in self._generators():
@@ -127,7 +126,7 @@ class Chain:
         """Batches only bound the memory here."""
         self.optimizer.zero_grad()
         # A DataLoader's order decides the rounding, which a resumed run must repeat.
-        torch.default_generator.manual_seed(self._seed + self.step)
+        _random.current().manual_seed(self._seed + self.step)
         total, rows = 0.0, 0
         for batch in data.weighted_batches(self._plan.batch_size):
             loss = self._nll(batch)

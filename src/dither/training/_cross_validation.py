@@ -15,7 +15,7 @@ import torch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
-from dither import likelihoods
+from dither import _random, likelihoods
 from dither.posterior._components import Draws, unwrapped, wrapped
 from dither.posterior._data import Source, Tensors
 from dither.posterior._network import LIKELIHOOD
@@ -52,7 +52,7 @@ def cross_validate(
     """The longest number of epochs that is within a standard error of the best, and the noise after it."""
     source = source.by_row() or Tensors(*source.head(source.rows))
     size = min(math.ceil(source.rows / _FOLDS), _ENOUGH_HELD_OUT)
-    order = torch.randperm(source.rows)
+    order = torch.randperm(source.rows, generator=_random.current(), device="cpu")
     folds = order.split(size)[: math.ceil(_ENOUGH_HELD_OUT / size)]
     found = []
     for epochs in lengths:

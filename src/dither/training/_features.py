@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.posterior._arguments import Arguments
 from dither.posterior._batch_norm import tracking_layers
 from dither.posterior._data import Source
@@ -47,7 +48,7 @@ class Splitter:
     def route(self, x: Arguments, *, training: bool) -> tuple[Route, list[Tensor]]:
         some = torch.tensor(_SOME_OF_THEM)
         small = Probe(self._record(x.take(some), training)[1], some)
-        with torch.random.fork_rng(devices=[self._like.device] if self._like.is_cuda else []):
+        with _random.rewinding([self._like.device] if self._like.is_cuda else []):
             expected, tape = self._record(x, training)
         program = Program(Probe(tape, torch.arange(PROBE_ROWS)), small)
         if not (features := [one.contiguous() for one in program.features(tape, PROBE_ROWS)]):
@@ -98,7 +99,8 @@ class Splitter:
             raise Inseparable(f"its trained part does not run on stored features ({error})") from error
         if not (found.requires_grad and expected.requires_grad and is_close(expected, found)):
             raise Inseparable("its trained part gives other outputs on stored features")
-        weights, direction = list(self.parameters.values()), torch.randn_like(expected)
+        weights = list(self.parameters.values())
+        direction = torch.randn(expected.shape, generator=_random.current(), device="cpu").to(expected)
         gradients = [
             torch.autograd.grad(outputs, weights, direction, materialize_grads=True)
             for outputs in (expected, found)

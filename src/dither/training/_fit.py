@@ -1,14 +1,13 @@
 """`dither.fit`: a posterior in one call."""
 
 import functools
-import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from dither import _checks, likelihoods
-from dither.errors import DitherWarning, InputError
+from dither import _checks, _random, _warning, likelihoods
+from dither.errors import InputError
 from dither.kernels._noise import derive_key
 from dither.optim._shards import is_sharded
 from dither.optim._start import check_start
@@ -27,6 +26,7 @@ from dither.training._head import separate
 from dither.training._job import describe_inputs, team_for
 from dither.training._plan import METHODS, Plan, make_plan
 from dither.training._problem import Problem
+from dither.training._randomness import generator_for
 from dither.training._run import Run
 from dither.training._sample_weight import rows_that_count
 from dither.training._start import first_values, named_groups, resting_layers
@@ -110,9 +110,8 @@ def fit(
         seed = _checks.count("seed", seed, at_least=0)
 
         groups = named_groups(params, model)
-        devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-        with torch.random.fork_rng(devices=devices), torch.enable_grad():
-            torch.default_generator.manual_seed(derive_key(seed))
+        with generator_for(model, groups, likelihood, data, validation), torch.enable_grad():
+            _random.current().manual_seed(derive_key(seed))
             source = as_source(data, "data", batch_size)
             source, weights = rows_that_count(
                 source, sample_weight, relative=options.get("num_data") is not None
@@ -167,7 +166,7 @@ def fit(
             posterior = run.carry_out(plan, trained_on, scored_on, store, progress=progress)
             posterior = adjustments.of_posterior(posterior, problem, plan)
             # A resumed run has drawn fewer numbers, and a DataLoader's order follows them.
-            torch.default_generator.manual_seed(derive_key(seed))
+            _random.current().manual_seed(derive_key(seed))
             posterior = _with_statistics(posterior, plan, source, [*resting, *adjustments.resting])
             is_large = sum(value.numel() for value in model.parameters()) > _LARGE_MODEL
             rows = plan.affordable_rows(SKILL_DRAWS, SKILL_ROWS) if is_large else SKILL_ROWS
@@ -177,9 +176,7 @@ def fit(
             posterior = head.of_whole_model(posterior) if head else posterior
     if problems := posterior.diagnose().warnings:
         listed = "".join(f"\n  - {problem}" for problem in problems)
-        warnings.warn(
-            f"Do not trust this posterior yet; see its diagnose().{listed}", DitherWarning, stacklevel=2
-        )
+        _warning.warn(f"Do not trust this posterior yet; see its diagnose().{listed}", stacklevel=2)
     return posterior
 
 

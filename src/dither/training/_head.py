@@ -1,7 +1,6 @@
 """Turns the fit of a head on a frozen backbone into the fit of a small model on stored features, and back."""
 
 import contextlib
-import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dither.errors import DitherWarning
+from dither import _warning
 from dither.optim._start import Start
 from dither.posterior._arguments import Arguments
 from dither.posterior._components import Component, Draws, Values, unwrapped, with_fixed, wrapped
@@ -68,10 +67,9 @@ def separate(
     except (Inseparable, RuntimeError) as cause:  # A fault of the model's own is raised again in training.
         frozen = sum(value.numel() for value in model.parameters()) - (own := _count(trained))
         if warn and frozen > max(own, _SLOW_TO_RERUN):
-            warnings.warn(
+            _warning.warn(
                 f"The model's frozen part will run at every step, which is slow, because {cause}. "
                 "Pass epochs= to limit the work.",
-                DitherWarning,
                 stacklevel=3,
             )
         return None

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
+from dither import _random
 from dither.posterior import _file
 from dither.posterior._components import Values
 from dither.posterior._data import Source
@@ -65,10 +66,11 @@ def _response(model: nn.Module, trained: Values, source: Source) -> tuple[torch.
     They show a change in `forward` itself, such as another activation function.
     """
     module = working_copy(model, trained).eval()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with _random.rewinding():
+        _random.current().manual_seed(0)
         for tensor in map(module.get_parameter, trained):
-            tensor.copy_(torch.randn(tensor.shape) / math.sqrt(tensor[0].numel() if tensor.ndim > 1 else 1))
+            noise = torch.randn(tensor.shape, generator=_random.current(), device="cpu")
+            tensor.copy_(noise / math.sqrt(tensor[0].numel() if tensor.ndim > 1 else 1))
         for _, buffer in persistent_buffers(module):
             if buffer.is_floating_point() and buffer.layout == torch.strided:
                 buffer.fill_(1.0)

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import distributed as dist
 from torch import nn
 
+from dither import _random
 from dither.errors import InputError
 from dither.optim._ranks import Ranks, differences, in_a_job
 from dither.optim._start import Start
@@ -155,8 +155,8 @@ def _sample_of(source: Source) -> list[str | None]:
     """Inputs or targets that change between two readings under one seed of torch's cannot be compared."""
     readings = []
     for _ in range(2):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with _random.rewinding():
+            _random.current().manual_seed(0)
             x, y = source.head(min(source.own_batch_size or _ROWS_TO_COMPARE, _ROWS_TO_COMPARE))
         readings.append((fingerprint(x.tensors()), fingerprint({"y": y})))
     return [

@@ -6,10 +6,9 @@ import functools
 from collections.abc import Generator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from dither import _checks
+from dither import _checks, _random
 from dither.diagnostics._convergence import effective_draws, wanted_draws
 from dither.errors import InputError, StateError
 from dither.kernels._noise import derive_key
@@ -227,7 +226,7 @@ class Run:
         )
         # After the optimizer is built, so that center="current" means the same weights in every chain.
         if self._afresh or index >= (1 if self._start is None else len(self._start._components)):
-            torch.default_generator.manual_seed(derive_key(seed))
+            _random.current().manual_seed(derive_key(seed))
             scatter([tensors[name] for name in self.origin], self._scatter)
             optimizer._restore_zeros(optimizer._slots)
         if self._rotation:

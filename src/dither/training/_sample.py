@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dither import likelihoods
+from dither import _random, likelihoods
 from dither.posterior._arguments import Arguments, Batch
 from dither.posterior._data import Source, Tensors
 from dither.training._plan import Plan
@@ -46,7 +46,7 @@ class Sample:
 def run(module: nn.Module, x: Arguments) -> Tensor:
     """The outputs in at least float32. Every call sees the same random numbers, so calls can be compared."""
     like = next(module.parameters())
-    with torch.random.fork_rng(devices=[like.device] if like.is_cuda else []):
+    with _random.rewinding([like.device] if like.is_cuda else []):
         outputs = x.to(like).copy().call(module)
     return outputs.float() if outputs.element_size() < 4 else outputs
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.errors import InputError
 from dither.optim._selection import as_groups, select
 from dither.posterior._components import Values
@@ -66,7 +67,10 @@ def resting_layers(model: nn.Module, trained: Values, source: Source, batch_size
 def scatter(tensors: Collection[Tensor], amount: float) -> None:
     """Mixes noise into each tensor and keeps its mean and spread. At 1 nothing of the old values is left."""
     for tensor in tensors:
-        noise, mean = torch.randn(tensor.shape).to(tensor), tensor.mean()
+        noise, mean = (
+            torch.randn(tensor.shape, generator=_random.current(), device="cpu").to(tensor),
+            tensor.mean(),
+        )
         std = float(tensor.std()) if tensor.numel() > 1 else 0.0
         tensor.copy_(
             mean + math.sqrt(1 - amount**2) * (tensor - mean) + amount * (std or _CONSTANT_SCATTER) * noise

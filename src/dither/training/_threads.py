@@ -1,5 +1,6 @@
 """Runs compiled chains side by side. They release the GIL, so threads are enough."""
 
+import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -31,7 +32,7 @@ def run_together(runs: Sequence[Iterator[object]], watch: Callable[[], None], *,
     next(runs[0], None)
     with one_thread(), futures.ThreadPoolExecutor(workers, thread_name_prefix="dither-chain") as pool:
         try:
-            pending = {pool.submit(work, run) for run in runs}
+            pending = {pool.submit(contextvars.copy_context().run, work, run) for run in runs}
             while pending:
                 done, pending = futures.wait(pending, _SECONDS_BETWEEN_LOOKS, futures.FIRST_EXCEPTION)
                 for future in done:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.posterior._arguments import cast
 from dither.posterior._components import Values
 from dither.training._sample import Sample, centers_and_targets, columns, is_regression, run
@@ -108,7 +109,10 @@ def prior_stds(
     for _ in range(_NUDGES):
         for name, value in known.items():
             module.get_parameter(name).copy_(
-                value + _NUDGE * sizes[name] * torch.randn(value.shape).to(value)
+                value
+                + _NUDGE
+                * sizes[name]
+                * torch.randn(value.shape, generator=_random.current(), device="cpu").to(value)
             )
         change += float((predicted() - first).square().mean()) / _NUDGES
     wanted = max(unexplained, _LEAST_UNEXPLAINED) * float(first.var(0, correction=0).mean())
