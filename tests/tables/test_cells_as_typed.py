@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dither.errors import InputError
+from dither.errors import DitherWarning, InputError
 from dither.tables._columns import as_dates, kind_of, read_dates, read_labels, read_numbers
 from dither.tables._encoding import Encoder
 from dither.tables._inputs import as_frame, lined_up
@@ -223,6 +223,11 @@ def test_an_array_goes_by_position_whatever_numbers_label_the_columns():
     names = ["1", "2", "0"]
     assert lined_up(as_frame(frame.to_numpy()), names, "it").rename(columns=str)["1"].item() == 10
     assert lined_up(as_frame(frame[[0, 1, 2]]), names, "it").rename(columns=str)["1"].item() == 10
+
+
+def test_numbers_out_of_order_after_training_on_positions_are_reported():
+    with pytest.warns(DitherWarning, match="numbered out of order"):
+        assert lined_up(pd.DataFrame([[10, 11]], columns=[1, 0]), ["0", "1"], "it")[0].item() == 11
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.uint8, np.float32, bool, str, object])

@@ -167,6 +167,8 @@ def test_many_batches_keep_their_order(read, monkeypatch):
         ("a,b\nnan,inf\n1,2\n", ["a", "b"], [["nan", "inf"], ["1", "2"]]),
         ("# rooms,b\n1,2\n", ["# rooms", "b"], [["1", "2"]]),
         ("r,x\nGood,1\nPoor,2\nAverage,2\n", ["r", "x"], [["Good", "1"], ["Poor", "2"], ["Average", "2"]]),
+        ('"x"\n"a" 5\n"b" 7\n"c" 6\n', ["column 1", "x"], [["a", "5"], ["b", "7"], ["c", "6"]]),
+        ('{"a": {"b": "x"}}\n\n{"c": "y"}\n', ["a.b", "c"], [["x", ""], ["", "y"]]),
         ("full name\nAnn Lee\nBo Ek\n", ["full name"], [["Ann Lee"], ["Bo Ek"]]),
         ("net weight\n7 kg\n8 kg\n", ["net weight"], [["7 kg"], ["8 kg"]]),
         ("sold at\n2024-01-31 10:00\n", ["sold at"], [["2024-01-31 10:00"]]),
@@ -199,6 +201,7 @@ def test_short_rows_are_padded_and_reported(read):
         ("", "is empty"),
         ("\ufeff\u200b\n", "is empty"),
         (" \n,,\n", "is empty"),
+        ('{"a": {}}\n', "is empty"),
         ("a,b\n", r"no rows below its header \('a', 'b'\)"),
         ("5.1,3.5,setosa\n4.9,3.0,setosa\n", "no header: line 1 holds values such as '5.1'"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "Line 3 of .* has 3 cells but the header has 2"),
@@ -272,6 +275,12 @@ def test_typed_numbers_keep_their_value_beside_text_with_decimal_commas(read):
     frame = read(workbook(data=[["typed", "text", "large", "label"], [1.234, "2,5", "1.234", 1]])).frame
     assert [read_numbers(frame[name])[0] for name in ("typed", "text", "large")] == [1.234, 2.5, 1234]
     assert frame["label"].tolist() == ["1"]
+
+
+def test_typed_numbers_with_three_decimals_are_never_thousands(read):
+    numbers = [100, 200, 300, *(1.125 + step for step in range(12))]
+    frame = read(workbook(data=[["w"], *([number] for number in numbers)])).frame
+    assert read_numbers(frame["w"]).tolist() == numbers
 
 
 def test_the_sheet_with_the_expected_columns_wins_over_a_larger_one(read):

@@ -39,7 +39,7 @@ class Cells:
         except (TypeError, pa.ArrowException) as error:
             raise InputError(
                 f"Column {quoted(column.name)} holds lists or other containers, but a cell must be a "
-                "string, a number or a date. Drop the column, or spread it over several."
+                "string, a number or a date. Leave the column out with --drop, or spread it over several."
             ) from error
         texts = _folded(_as_texts(values))
         missing = _among(texts, [*_MISSING, *declared_spellings(na)])

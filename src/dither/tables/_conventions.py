@@ -25,6 +25,7 @@ class Conventions:
     given: ReadOptions = ReadOptions()
     trained: ReadOptions = ReadOptions()  # What the model was fitted with.
     decimal: str | None = None  # The mark that some column cannot be read without.
+    typed_decimal: str | None = None  # The mark of a workbook's typed numbers, if no text looks like 1.234.
     likely_decimal: str | None = None  # The mark that a column with 987 and 1,234 suggests.
     point_may_group: bool = False  # Whether the file is of a kind in which 1.234 can be over a thousand.
     day_first: bool | None = None  # The order that some column cannot be read without.

@@ -31,6 +31,10 @@ def open_rows(lines: Iterator[str], name: str) -> tuple[str, Iterator[Row]]:
         delimiter, head[0] = declared[1], "\n"
     else:
         delimiter = _find_delimiter(head)
+    if delimiter == SPACES and head[0].startswith('"'):
+        header, first = itertools.islice(_reader(head, SPACES), 2)
+        # R's write.table gives the row names no cell in the header.
+        head[0] = f'"" {head[0]}' if len(first) == len(header) + 1 else head[0]
     return delimiter, _rows(itertools.chain(head, lines), name, delimiter)
 
 

@@ -1,5 +1,6 @@
 """Whatever is passed as X, as a DataFrame for the encoder."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dither.errors import InputError
+from dither.errors import DitherWarning, InputError
 
 # The name of the column index of a frame that was an array, whose 0, 1, 2 are not labels.
 _POSITIONS = "dither.positions"
@@ -43,7 +44,18 @@ def lined_up(frame: pd.DataFrame, names: Sequence[Hashable], owner: str) -> pd.D
             "Columns without names go by position, so pass the same ones as to fit()."
         )
     labelled = frame.columns.name != _POSITIONS and _numbered(frame.columns) and _numbered(names)
-    return frame if labelled else frame.set_axis(list(names), axis=1)
+    if not labelled:
+        return frame.set_axis(list(names), axis=1)
+    in_order = [str(at) for at in range(len(names))]
+    if list(map(str, names)) == in_order != list(map(str, frame.columns)):
+        # Training's 0, 1, 2 may have been labels or an array's positions.
+        warnings.warn(
+            "The columns of X are numbered out of order, and were matched by those numbers. To match them by "
+            "position, pass X.to_numpy().",
+            DitherWarning,
+            stacklevel=4,
+        )
+    return frame
 
 
 def _numbered(names: Sequence[Hashable]) -> bool:

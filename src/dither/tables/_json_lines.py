@@ -24,6 +24,8 @@ def read_json_lines(lines: Iterable[str], name: str, notes: list[str]) -> pd.Dat
             raise _not_an_object(name, number)
         check_size(name, len(records), len(record))
     frame = pd.json_normalize(list(records.values())).convert_dtypes()
+    if not frame.shape[1]:
+        raise FileError(f"{name} is empty.")
     check_size(name, *frame.shape)
     frame.columns = column_names(list(frame.columns), notes)
     return frame.set_axis(pd.Index(list(records), name="line"))

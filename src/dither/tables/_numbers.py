@@ -179,6 +179,8 @@ def _one_unit(cells: Cells, readings: Readings) -> str:
 def _decimal_mark(cells: Cells, readings: Readings, usual: tuple[float, float] | None) -> str:
     """The mark under which to read texts such as 1.234, from the best evidence there is."""
     marks, doubtful, file = readings.marks(), readings.ambiguous, Conventions.of(cells.column)
+    if file.typed_decimal:
+        return file.typed_decimal
     if len(marks) == 1:
         (shown,) = marks
         if file.given.decimal not in (None, shown):

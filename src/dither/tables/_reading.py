@@ -159,8 +159,9 @@ def _read_text(file: BinaryIO, name: str, expected: Collection[str], known: Conv
 def _read_workbook(file: BinaryIO, name: str, expected: Collection[str], known: Conventions) -> Table:
     grid, summary = read_sheet(file, name, known.given.sheet, expected)
     # Typed numbers are spelled with the decimal mark of those kept as text, so that one rule reads both.
-    written = {cell.strip() for row in grid[:_ROWS_OF_EVIDENCE] for cell in row if isinstance(cell, str)}
-    readings = Readings.of(pa.array(written, pa.string()))
+    texts = {cell for row in grid for cell in row if isinstance(cell, str)}
+    written = Cells.of(pd.Series(list(texts), dtype=TEXT)).texts
+    readings = Readings.of(written.filter(matches(written, r"\d[.,]|[.,]\d")))
     marks = readings.only(~readings.worded).marks()
     mark = known.given.decimal or (marks.pop() if len(marks) == 1 else known.trained.decimal or ".")
 
@@ -174,7 +175,8 @@ def _read_workbook(file: BinaryIO, name: str, expected: Collection[str], known: 
         frame, notes, found = laid_out(mark := "," if mark == "." else ".")
     # A typed 1.234 is spelled with `mark`, whatever the other columns or training had.
     decimal = mark if mark in (",", found.decimal) or known.trained.decimal else None
-    dataclasses.replace(found, decimal=decimal).attach(frame)
+    typed = None if readings.ambiguous.any() else mark
+    dataclasses.replace(found, decimal=decimal, typed_decimal=typed).attach(frame)
     return Table(frame, [summary, *notes])
 
 
