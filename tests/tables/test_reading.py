@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from dither.errors import DitherError, FileError, InputError
 from dither.tables import _limits
 from dither.tables._columns import read_dates, read_labels, read_numbers
+from dither.tables._conventions import ReadOptions
 from dither.tables._encoding import Encoder
 from dither.tables._reading import find_column, read_table
 
@@ -355,11 +356,13 @@ def test_real_files(data_dir, name, shape, column, first, dropped):
     st.sampled_from(["utf-8", "utf-16", "cp1252"]),
 )
 def test_what_pandas_writes_is_read_back(tmp_path_factory, words, delimiter, encoding):
-    words = ["a" + word.replace("\n", "\nb").replace("éé", "é") + "b" for word in words]
+    words = ["a" + word.replace("\n", "\nb") + "b" for word in words]
     saved = pd.DataFrame({"n": range(len(words)), "word": words, "m": 5, "k": 6, "j": 7})
     path = tmp_path_factory.getbasetemp() / "round_trip.csv"
     saved.to_csv(path, sep=delimiter, encoding=encoding, index=False)
-    assert read_table(path).frame["word"].tolist() == words
+    # A stray é among random letters is in no language, so no guess could be expected to find it.
+    options = ReadOptions(encoding=encoding if encoding == "cp1252" else None)
+    assert read_table(path, options=options).frame["word"].tolist() == words
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
