@@ -7,7 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
+from dither.report import _plots
 from dither.report._page import page
 from dither.tables._effects import effects
 from dither.tables._fitting import fitted, trial
@@ -84,6 +86,14 @@ def test_a_rare_class_is_shown_by_how_well_it_is_found():
     assert "Finding the rare class" in found.text
     assert "The probability of 'bought'" in found.text
     assert "a lift of" in found.text
+
+
+@pytest.mark.parametrize(("spread", "scale"), [(0.1, "linear"), (2, "symlog")])
+def test_a_long_tail_does_not_squeeze_the_other_rows_into_a_corner(spread, scale):
+    actual, axes = np.append(0, np.random.default_rng(0).lognormal(3, spread, 200)), Figure().subplots()
+    _plots.predicted_against_actual(axes, actual, actual + 1, actual / 2, 2 * actual)
+    assert (axes.get_xscale(), axes.get_yscale()) == (scale, scale)
+    assert axes.get_xlim()[0] <= 0 < actual.max() <= axes.get_xlim()[1]
 
 
 def test_names_stay_text_in_the_page_and_in_its_figures():

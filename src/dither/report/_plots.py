@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from matplotlib import dates
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 from scipy import stats
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _MAIN, _MISS, GUIDE = COLOURS[0], COLOURS[1], "#777777"
 _ROUND_STEPS = [1, 2, 5, 10]
+_LONG_TAIL = 20  # times the median
 
 
 def band(
@@ -84,13 +85,24 @@ def predicted_against_actual(
     for rows, colour, label in ((inside, _MAIN, "interval holds it"), (~inside, _MISS, "interval misses")):
         axes.vlines(actual[rows], lower[rows], upper[rows], color=colour, alpha=0.3, lw=1)
         axes.plot(actual[rows], mean[rows], "o", color=colour, ms=3, mew=0, label=label)
-    # A few very wide intervals must not squeeze the rest into a line.
     low, high = min(actual.min(), mean.min()), max(actual.max(), mean.max())
-    room = 0.15 * (high - low) or 1.0
-    axes.axline((low, low), slope=1, color=GUIDE, lw=1, ls="--")
-    axes.set(xlabel="actual", ylabel="predicted")
-    axes.set_ylim(max(min(lower.min(), low), low - room), min(max(upper.max(), high), high + room))
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=_ROUND_STEPS))
+    axes.plot([low, high], [low, high], color=GUIDE, lw=1, ls="--")
+    sizes = np.abs(actual[actual != 0])
+    if len(sizes) and sizes.max() / _LONG_TAIL > np.median(sizes):
+        # Logarithmic, but linear near zero, which such a target often is.
+        linear = 10 ** np.round(np.log10(np.quantile(sizes, 0.1)))
+        axes.set_xscale("symlog", linthresh=linear, linscale=0.5)
+        axes.set_yscale("symlog", linthresh=linear, linscale=0.5)
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(StrMethodFormatter("{x:,.7g}"))
+        axes.autoscale()
+        axes.set(xlabel="actual (log scale)", ylabel="predicted (log scale)")
+    else:
+        # A few very wide intervals must not squeeze the rest into a line.
+        room = 0.15 * (high - low) or 1.0
+        axes.set_ylim(max(min(lower.min(), low), low - room), min(max(upper.max(), high), high + room))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=_ROUND_STEPS))
+        axes.set(xlabel="actual", ylabel="predicted")
     axes.legend(loc="upper left", frameon=False, handletextpad=0.1)
 
 
