@@ -25,6 +25,7 @@ from dither.training._plan import Plan, Planner, make_plan
 from dither.training._problem import Problem
 from dither.training._sample import Sample, is_regression
 from dither.training._start import working_copy
+from dither.training._team import Team
 
 # Beyond these, training rows fit hardly better than new ones would.
 _ROWS_A_WEIGHT, _HARMLESS_EPOCHS = 20, 4
@@ -42,6 +43,7 @@ def choose(
     scales_inputs: bool,
     compiled: bool | None,
     seed: int,
+    team: Team,
 ) -> Adjustments:
     plan, likelihood = planner(source), problem.likelihood
     sample = Sample(source, plan)
@@ -75,7 +77,9 @@ def choose(
 
     # Nothing tells a module that is this good from one that has learned these rows by heart.
     has_seen |= unexplained is not None and unexplained < _BY_HEART and source.rows < weights
-    return _with_pilots(chosen, problem, source, planner, has_seen=has_seen, seed=seed, compiled=compiled)
+    return _with_pilots(
+        chosen, problem, source, planner, has_seen=has_seen, seed=seed, compiled=compiled, team=team
+    )
 
 
 def _options(
@@ -113,11 +117,12 @@ def _with_pilots(
     has_seen: bool,
     seed: int,
     compiled: bool | None,
+    team: Team,
 ) -> Adjustments:
     """Where the training rows' residuals would pass for the noise."""
     plan = planner(source)
     pilots = functools.partial(
-        _cross_validation.cross_validate, source, afresh=has_seen, seed=seed, compiled=compiled
+        _cross_validation.cross_validate, source, afresh=has_seen, seed=seed, compiled=compiled, team=team
     )
     is_centred = chosen.prior_stds or problem.has_centred_prior
     if has_seen and is_centred and not _predicts_spread(problem.likelihood):

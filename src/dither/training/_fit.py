@@ -147,7 +147,13 @@ def fit(
             tree = {} if saved is None else saved.get("adjustments", {})
             if saved is None:
                 tree = choose(
-                    problem, source, planner, scales_inputs=scales_inputs, compiled=compiled, seed=seed
+                    problem,
+                    source,
+                    planner,
+                    scales_inputs=scales_inputs,
+                    compiled=compiled,
+                    seed=seed,
+                    team=team,
                 ).to_tree()
             adjustments = Adjustments.from_tree(team.common(tree, resumes=saved is not None))
             plan = adjustments.of_plan(planner, source)

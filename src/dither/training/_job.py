@@ -55,7 +55,7 @@ def team_for(distributed: Any, family: Any) -> Iterator[Team]:
 
 class Job(Team):
     def __init__(self, roll_call: RollCall, family: Any) -> None:
-        super().__init__()
+        super().__init__(roll_call.answer)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._roll_call, self._family = roll_call, family
         self._refresh: Callable[[], None] = lambda: None

@@ -15,7 +15,8 @@ Tree = TypeVar("Tree")
 class Team:
     rank, size = 0, 1
 
-    def __init__(self) -> None:
+    def __init__(self, keep_in_touch: Callable[[], object] = lambda: None) -> None:
+        self._keep_in_touch = keep_in_touch
         # The first chain decides how long all run: the last step at which it was judged, and where it ends.
         self._judged = self._end = 0
 
@@ -46,7 +47,16 @@ class Team:
 
     def reporting(self, show: Update) -> Update:
         """Takes this process's progress, and shows the team's."""
-        return show
+
+        def report(steps: int, entry: dict[str, float]) -> None:
+            self._keep_in_touch()
+            show(steps, entry)
+
+        return report
+
+    def alone(self) -> "Team":
+        """For a run that this process makes by itself. It still stops if another process fails."""
+        return Team(self._keep_in_touch)
 
     def resumed(self, chain: Chain) -> None:
         self._judged, self._end = chain.end if chain.index else chain.step, chain.end
