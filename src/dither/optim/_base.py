@@ -188,6 +188,10 @@ class PosteriorOptimizer(ResumableOptimizer):
         """Replicas with the same one get the same noise."""
         return (self._key,)
 
+    def _hidden_draw(self) -> tuple[int, ...]:
+        """Names the draw that the gradient was taken at, if the parameters may no longer show it."""
+        return ()
+
     def _prepare_shared_draw(self) -> bool:
         """Before a forward pass that all replicas make. Says whether it will see noise."""
         return False

@@ -136,9 +136,7 @@ class Peers:
                 stacklevel=2,
             )
         elif steps and not steps & (steps - 1):
-            self._has_warned = warn_if_strayed(
-                self._optimizer._slots, steps, self._optimizer._noise_position()
-            )
+            self._has_warned = warn_if_strayed(self._optimizer._slots, steps, self._optimizer._hidden_draw())
 
     @torch.no_grad()
     def _share_outside(self, ranks: Ranks) -> None:

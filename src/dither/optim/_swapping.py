@@ -113,6 +113,9 @@ class SwappingOptimizer(PosteriorOptimizer):
     def _noise_position(self) -> tuple[int, ...]:
         return self._key, self._swap.tick
 
+    def _hidden_draw(self) -> tuple[int, ...]:
+        return self._noise_position()
+
     def _prepare_shared_draw(self) -> bool:
         self._swap.undo_detours()
         return self._swap.wants_draw
