@@ -115,7 +115,8 @@ class Hierarchical(_Centered):
         per_input: Give each input feature its own standard deviation, in the model's first weight matrix
             or in the one named.
         init_std: Where the standard deviations start. By default at `scale` or 1, whichever is larger.
-            A sampler keeps them from falling below a given one in the first half of burn-in.
+            A sampler keeps them from falling below a given one until the chain is warm, which takes at least
+            the first half of burn-in.
     """
 
     scale: float = 1.0

@@ -251,10 +251,8 @@ class Sampler(DrawingOptimizer):
                 continue
             # A given lr is unstable under a variance much below lr/N. A tuned step shortens instead.
             least: Any = 0.0 if self._tuned else self._highest_rate(scales.slot.group) / self._num_data
-            if 2 * self._steps < self._burn_in:
-                least = max(least, scales.given_start)
             if is_cold(self._steps, self._burn_in, self._descent_steps):
-                least = scales.cold_variance().clip(min=least)
+                least = scales.cold_variance().clip(min=max(least, scales.given_start))
             scales.gibbs(squares, rng, self._temperature, least)
 
     def _highest_rate(self, group: int) -> float:
