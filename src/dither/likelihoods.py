@@ -14,6 +14,7 @@ from torch import Tensor, distributions, nn
 
 from dither import _checks, priors
 from dither._last_layer import units_of
+from dither._logistic_mixture import Scale, WarpedMixture
 from dither.errors import InputError
 
 __all__ = [
@@ -360,6 +361,17 @@ class NegativeBinomial(_WithSpread):
         return y
 
 
+class _ExposedCounts(NegativeBinomial):
+    """In training each count comes with the log of its exposure, which is added to its log-mean.
+
+    Those logs are the second half of y. Predictions are for an exposure of 1.
+    """
+
+    def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
+        counts, logs = y.chunk(2, -1)
+        return super()._log_probs(outputs + logs, counts)
+
+
 class _WithPredictedSpread(_OverAxis):
     """The network gives a center and a spread for each target."""
 
@@ -467,6 +479,36 @@ class HeteroscedasticT(_WithPredictedSpread):
         return {"df": self._fixed, "min_scale": self.min_scale, **super()._arguments()}
 
 
+class _LogisticMixture(Likelihood):
+    """The estimators' own: three logistics on a latent scale. `scales` has a `Scale` for each target.
+
+    The outputs are a center and a level, then an offset, a change of level and a logit for the second and the
+    third logistic; each of these for all the targets in turn.
+    """
+
+    # What each output is multiplied by. A logit or a second hump must travel far under the same prior.
+    GAINS = 1.0, 1.0, 4.0, 1.0, 3.0, 4.0, 1.0, 3.0
+    # A little over the targets' own spread. A wider logistic could hide behind a bound, and own the mean.
+    WIDEST = 0.75
+
+    def __init__(self, min_spread: float, scales: Sequence[Sequence[float]]) -> None:
+        super().__init__()
+        self.min_spread, self.scales = min_spread, tuple(Scale(*one) for one in scales)
+
+    def distribution(self, outputs: Tensor) -> WarpedMixture:
+        outputs = outputs.unflatten(-1, (len(self.GAINS), -1)) * outputs.new_tensor(self.GAINS)[:, None]
+        center, level = outputs[..., :1, :], outputs[..., 1:2, :]
+        others = torch.cat([torch.zeros_like(outputs[..., :3, :]), outputs[..., 2:, :]], -2)
+        offsets, levels, logits = others.unflatten(-2, (3, 3)).unbind(-2)
+        spreads = self.WIDEST * (level + levels).sigmoid() + self.min_spread
+        return WarpedMixture(
+            center + level.sigmoid() * offsets, spreads, logits.log_softmax(-2), scales=self.scales
+        )
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"min_spread": self.min_spread, "scales": [list(one) for one in self.scales]}
+
+
 _BY_NAME: dict[str, type[Likelihood]] = {
     "categorical": Categorical,
     "bernoulli": Bernoulli,
@@ -475,6 +517,11 @@ _BY_NAME: dict[str, type[Likelihood]] = {
     "heteroscedastic_t": HeteroscedasticT,
     "student_t": StudentT,
     "negative_binomial": NegativeBinomial,
+}
+# Those that files and the compiled loop know.
+_BUILT_IN: dict[str, type[Likelihood]] = _BY_NAME | {
+    "logistic_mixture": _LogisticMixture,
+    "exposed_counts": _ExposedCounts,
 }
 
 

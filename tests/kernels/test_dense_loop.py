@@ -13,9 +13,10 @@ from scipy import stats
 from torch import nn
 
 from dither import likelihoods
+from dither._logistic_mixture import Scale
 from dither.bandits._noise import ActionNoise
 from dither.kernels.dense._loop import DenseLoop
-from dither.training._dense import layers_of, loss_of
+from dither.training._dense import as_loop_reads, layers_of, loss_of
 
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU()]
 ACTIVATIONS += [nn.Softplus(), nn.Identity()]
@@ -28,6 +29,7 @@ LIKELIHOODS = [
     likelihoods.HeteroscedasticT(5.0, 0.1),
     likelihoods.Heteroscedastic(0.1, unit=[0.5, 30.0, 2.0]),
     likelihoods.HeteroscedasticT(unit=20.0),
+    likelihoods._ExposedCounts(),
 ]
 
 
@@ -40,6 +42,10 @@ def targets_for(likelihood, rows, outputs):
     name = loss_of(likelihood).name
     if name == "categorical":
         return torch.randint(outputs, (rows, 1)).float()
+    if name == "logistic_mixture":
+        return Scale.of_targets(likelihood.scales).observed(2 * torch.randn(rows, outputs // 8)).float()
+    if name == "exposed_counts":
+        return torch.cat([torch.randint(30, (rows, outputs)), torch.randn(rows, outputs)], 1)
     if name in ("bernoulli", "negative_binomial"):
         return torch.randint(2 if name == "bernoulli" else 30, (rows, outputs)).float()
     return 2 * torch.randn(rows, outputs // 2 if name.startswith("hetero") else outputs)
@@ -47,7 +53,15 @@ def targets_for(likelihood, rows, outputs):
 
 def loop_for(model, likelihood, x, y, batches=1, key=0, weights=None):
     trained = [*model.parameters(), *likelihood.parameters()]
-    loop = DenseLoop(layers_of(model), loss_of(likelihood), trained, (x, y), batches, key, weights)
+    loop = DenseLoop(
+        layers_of(model),
+        loss_of(likelihood),
+        trained,
+        (x, as_loop_reads(likelihood, y)),
+        batches,
+        key,
+        weights,
+    )
     loop.attach_gradients()
     return loop
 
@@ -98,6 +112,14 @@ def test_each_likelihood(likelihood, scale):
 def test_a_weight_counts_a_row_that_often(likelihood):
     counts = torch.randint(1, 4, (500,)) * torch.arange(1, 6).repeat_interleave(100)  # unequal tiles
     check_against_autograd(network([3, 9, 6], nn.SiLU()), likelihood, torch.randn(500, 3), counts)
+
+
+@pytest.mark.parametrize("counts", [None, torch.arange(300) % 3 + 1], ids=["plain", "weighted"])
+@pytest.mark.parametrize("scale", [1.0, 5.0])
+def test_the_estimators_mixture_with_points_steps_and_bounds(scale, counts):
+    scales = [Scale(), Scale(0.25, 1.0, 1.5, 3.0, low=0.0, step=0.25), Scale(low=-1.0, high=1.5)]
+    mixture = likelihoods._LogisticMixture(0.01, scales)
+    check_against_autograd(network([3, 9, 24], nn.SiLU()), mixture, scale * torch.randn(300, 3), counts)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -8,13 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from dither import metrics
+from dither._logistic_mixture import WarpedMixture, rough_mean
 from dither.diagnostics import Diagnosis
 from dither.diagnostics._finding import BEARABLE_FACTOR
 from dither.diagnostics._mixing import FEWEST_DRAWS, descent, mixing
 from dither.diagnostics._subset import most_rows
 from dither.diagnostics._verdict import judge
 from dither.errors import InputError
-from dither.likelihoods import Categorical, Heteroscedastic, HeteroscedasticT
+from dither.likelihoods import (
+    Categorical,
+    Heteroscedastic,
+    HeteroscedasticT,
+    _ExposedCounts,
+    _LogisticMixture,
+)
 from dither.posterior import _gradients
 from dither.posterior._arguments import Batch, cast, spread_rows
 from dither.posterior._data import Source, as_source
@@ -124,6 +131,8 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                 log_likelihood.append(
                     0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
                 )
+                if isinstance(likelihood, _LogisticMixture):  # chains give its logistics different roles
+                    outputs = rough_mean(likelihood.distribution(outputs))
                 predictions.append(_some_values(outputs, likelihood))
                 if isinstance(likelihood, Heteroscedastic | HeteroscedasticT):
                     centers.append(_some_values(likelihood.distribution(outputs).mean, likelihood))
@@ -176,11 +185,16 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
         gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
         varied = bool((constant < 1).any())
         found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
-    elif isinstance(prediction, Regression):
+    elif isinstance(prediction, Regression) and not isinstance(posterior._likelihood, _ExposedCounts):
         targets = prediction._targets(y).reshape(len(y), -1)
         gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
         varied = bool((targets != targets[0]).any())
         found["counts"] = prediction._mixture._discrete
+        if isinstance(parts := prediction._mixture.parts, WarpedMixture):
+            # In a long tail's own units, a few rows would decide.
+            middle = prediction._mixture.average(parts.rough_latent())
+            gains += _regression_gains(parts.scale.latent(targets)[0], middle)
+            found["counts"] = True  # ties widen the coverage
         with contextlib.suppress(InputError):  # a user's distribution may have no cdf
             found["coverage"] = metrics.coverage(prediction, targets.reshape(prediction.mean.shape))
     else:

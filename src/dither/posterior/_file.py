@@ -180,7 +180,7 @@ def _rebuild_unpruned(chain: dict[str, Any], path: Any, family: Any) -> Draws | 
 def describe_likelihood(likelihood: Any) -> dict[str, Any] | None:
     if likelihood is None:
         return None
-    for name, kind in likelihoods._BY_NAME.items():
+    for name, kind in likelihoods._BUILT_IN.items():
         if type(likelihood) is kind:
             return {"name": name, "arguments": likelihood._arguments()}
     return {"own_class": type(likelihood).__name__}
@@ -197,7 +197,7 @@ def _rebuild_likelihood(tree: dict[str, Any], path: Any, given: Any) -> Any:
         )
     # A name alone would replace the saved arguments, such as df, with the defaults.
     if given is None or (isinstance(given, str) and saved and given == saved.get("name")):
-        return likelihoods._BY_NAME[saved["name"]](**saved["arguments"])
+        return likelihoods._BUILT_IN[saved["name"]](**saved["arguments"])
 
     likelihood = copy.deepcopy(likelihoods._resolve(given))
     chain = tree["chains"][0].get("inner", tree["chains"][0])

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from dither.likelihoods import Gaussian, _LogisticMixture
 from dither.posterior._arguments import cast
 from dither.posterior._components import Values
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _ROWS_A_DIRECTION = 16
 _FLATTEST = 1e-5  # of the largest curvature; below it lies rounding
 _STEP_LENGTHS = (1.0, 0.5, 0.25, 0.125)
+_NEGLIGIBLE_ERROR = 0.1  # of the targets' spread
 _NUDGE = 0.01  # of a tensor's typical weight
 
 
@@ -38,6 +40,11 @@ def nearby(posterior: "Posterior", count: int) -> Iterator[Values]:
 @torch.no_grad()
 def measure_headroom(outputs: Tensor, likelihood: Any, y: Tensor) -> dict[str, float]:
     """In nats a target. `outputs` has the draws on its leading axis."""
+    if isinstance(likelihood, _LogisticMixture):
+        # Draws give its logistics different roles, so only their middles can be averaged.
+        mixture = likelihood.distribution(outputs)
+        outputs, y = mixture.rough_latent(), mixture.scale.latent(y.to(outputs).reshape(len(y), -1))[0]
+        likelihood = Gaussian(max(float((outputs.mean(0) - y).square().mean().sqrt()), _NEGLIGIBLE_ERROR))
     y, center = cast(y, outputs).clone(), outputs.mean(0)
     targets = y.numel() / len(y)
 

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
+from dither._logistic_mixture import WarpedMixture
 from dither._random import DrawingFrom
 from dither.errors import InputError
 from dither.posterior._bells import Bell, Curves, NormalBell, StudentBell
 from dither.posterior._roots import continuous_quantile, count_quantile
 from dither.posterior._tracking import is_mapped, is_tracked, outside_transforms, plain
+from dither.posterior._warped import latent_quantile
 
 _BISECTIONS = 48
 _QUADRATURE_NODES = 24
@@ -62,7 +64,7 @@ class Mixture:
     def sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
         """One value for each target from each of the parts that `draws` numbers."""
         arguments = {name: getattr(self.parts, name)[draws] for name in self._names}
-        chosen = type(self.parts)(**arguments, validate_args=False)
+        chosen = remade(self.parts, arguments)
         with DrawingFrom(generator):
             return chosen.sample()
 
@@ -92,11 +94,14 @@ class Mixture:
         vars(twin).pop("moments", None)
         with outside_transforms():
             values: dict[str, Any] = {name: plain(value) for name, value in arguments.items()}
-            twin.parts = type(self.parts)(**values, validate_args=False)
+            twin.parts = remade(self.parts, values)
         twin._weights, twin._plain = plain(self._weights), None
         return twin
 
     def _search(self, q: float | Tensor) -> Tensor:
+        if isinstance(self.parts, WarpedMixture) and self.shape.numel():
+            level = torch.as_tensor(q, dtype=torch.float64)
+            return self.parts.scale.observed(latent_quantile(self.parts, self._weights, level))
         mean, within, between = self.moments
         std, level = (within + between).sqrt(), torch.as_tensor(q, dtype=torch.float64)
         if not mean.numel():
@@ -234,6 +239,12 @@ def _argument_names(part: distributions.Distribution) -> list[str]:
     return [name for name in part.arg_constraints if name in vars(part)] or list(part.arg_constraints)
 
 
+def remade(part: distributions.Distribution, arguments: dict[str, Any]) -> distributions.Distribution:
+    """One of the same kind, with other tensors."""
+    constants = {"scales": part.scales} if isinstance(part, WarpedMixture) else {}
+    return type(part)(**arguments, **constants, validate_args=False)  # type: ignore[arg-type]
+
+
 def _stack(per_draw: Sequence[distributions.Distribution]) -> distributions.Distribution:
     first = per_draw[0]
     names = _argument_names(first)
@@ -241,7 +252,7 @@ def _stack(per_draw: Sequence[distributions.Distribution]) -> distributions.Dist
         arguments = {
             name: torch.stack([getattr(part, name) for part in per_draw]).cpu().double() for name in names
         }
-        return type(first)(**arguments, validate_args=False)  # type: ignore[arg-type]
+        return remade(first, arguments)
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(
             f"Predictions cannot mix draws of a {type(first).__name__}. Have distribution() return a basic "

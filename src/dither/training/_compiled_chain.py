@@ -10,7 +10,7 @@ from torch import Tensor
 from dither.kernels._noise import derive_key
 from dither.posterior._data import Source
 from dither.training._chain import Chain
-from dither.training._dense import layers_of, loss_of, with_standardisers
+from dither.training._dense import as_loop_reads, layers_of, loss_of, with_standardisers
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
 _WORK_A_LEAP = 6e8
@@ -70,7 +70,7 @@ class CompiledChain(Chain):
             layers,
             loss_of(self.likelihood),
             trained,
-            (x, self._rows[1]),
+            (x, as_loop_reads(self.likelihood, self._rows[1])),
             self._plan.batches,
             key,
             self._factors,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dither import likelihoods
+from dither._logistic_mixture import Scale
 from dither.kernels._dense_jobs import Layer, Loss
 from dither.optim._bound_prior import is_built_in
 from dither.posterior._data import Source
@@ -60,7 +61,7 @@ def with_standardisers(module: nn.Module, x: Tensor) -> tuple[list[Layer], Tenso
 
 
 def loss_of(likelihood: Any) -> Loss:
-    name = next((name for name, kind in likelihoods._BY_NAME.items() if type(likelihood) is kind), None)
+    name = next((name for name, kind in likelihoods._BUILT_IN.items() if type(likelihood) is kind), None)
     if name is None or not is_built_in(likelihood.prior):
         raise NotDense("the likelihood is not one of dither's own")
     given = likelihood._arguments()
@@ -173,6 +174,18 @@ def _targets(likelihood: Any, y: Tensor, outputs: tuple[int, int]) -> Tensor:
     if type(likelihood) is likelihoods.Categorical:
         likelihood._check_classes(torch.empty(0, width))
         return likelihood._labels(y, outputs)[:, None]
-    if type(likelihood) in (likelihoods.Heteroscedastic, likelihoods.HeteroscedasticT):
+    if type(likelihood) is likelihoods._ExposedCounts:
+        return y
+    if type(likelihood) in (
+        likelihoods.Heteroscedastic,
+        likelihoods.HeteroscedasticT,
+        likelihoods._LogisticMixture,
+    ):
         width = likelihood.distribution(torch.empty(0, width)).batch_shape[1]
     return likelihood._targets(y, (rows, width))
+
+
+def as_loop_reads(likelihood: Any, targets: Tensor) -> Tensor:
+    if type(likelihood) is not likelihoods._LogisticMixture:
+        return targets
+    return torch.cat(Scale.of_targets(likelihood.scales).cells(targets.double()), 1).float()

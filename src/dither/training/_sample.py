@@ -52,6 +52,9 @@ def run(module: nn.Module, x: Arguments) -> Tensor:
 
 
 def is_regression(likelihood: Any) -> bool:
+    """Whether y is what the outputs estimate, target for target."""
+    if isinstance(likelihood, likelihoods._ExposedCounts):
+        return False
     return isinstance(likelihood, (*_AROUND_A_CENTER, likelihoods.NegativeBinomial))
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from dither.errors import StateError
 from dither.kernels import _jobs as jobs
 from dither.kernels._dense_jobs import Layer, Log, Loss
-from dither.kernels.dense import _activations, _losses
+from dither.kernels.dense import _activations, _logistic_mixture, _losses
 from dither.kernels.dense._products import ROW_GROUP, blocked_size
 from dither.kernels.dense._steps import DATA, IN_ORDER, LAYER, LOSS, TENSOR, TILE, take_steps
 from dither.kernels.fused._compile import OPTIONS, compile_cached
@@ -140,7 +140,9 @@ class DenseLoop:
             if learned is None
             else (self._address(learned), self._gradient(learned), learned.numel())
         )
-        kernel = block_kernel(getattr(_losses, loss.name), LOSS, torch.float32).address
+        kernel = block_kernel(
+            (vars(_losses) | vars(_logistic_mixture))[loss.name], LOSS, torch.float32
+        ).address
         units = self._address(torch.from_numpy(np.full(last["outputs"] // 2, loss.unit, np.float32)))
         network = last["outputs"], last["values"], 0, last["slopes"]
         return kernel, *network, *own, units, weight_column, 0, loss.spread, loss.df, 0.0

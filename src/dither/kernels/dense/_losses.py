@@ -151,8 +151,19 @@ def student_t(row: Any, stride: int, count: int, scratch: Any) -> float:
 
 
 def negative_binomial(row: Any, stride: int, count: int, scratch: Any) -> float:
-    """In float64, as the likelihood itself is."""
+    return _counts(carray(row, 1)[0], stride, count)
+
+
+def exposed_counts(row: Any, stride: int, count: int, scratch: Any) -> float:
     loss = carray(row, 1)[0]
+    for place in range(loss.width * stride):
+        floats(loss.outputs)[place] += floats(loss.targets)[loss.width * stride + place]
+    return _counts(loss, stride, count)
+
+
+@helper
+def _counts(loss: Any, stride: int, count: int) -> float:
+    """In float64, as the likelihood itself is."""
     total = 0.0
     for index in range(loss.width):
         log_means, targets, errors = _column(loss, index, stride)

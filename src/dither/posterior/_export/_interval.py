@@ -5,6 +5,7 @@ import torch
 from scipy import special
 from torch import Tensor, distributions, nn
 
+from dither._logistic_mixture import WarpedMixture
 from dither.errors import InputError
 from dither.likelihoods import HeteroscedasticT, StudentT
 from dither.posterior._mixture import bracket, part_cdfs
@@ -48,6 +49,9 @@ class Interval(nn.Module):
         goals = torch.tensor([self._tail, -self._tail], dtype=mean.dtype).reshape(2, *ones)
         cuts = torch.arange(_SECTIONS + 1, dtype=mean.dtype).reshape(-1, 1, *ones)
         low, high = bracket(mean, std, levels)
+        if isinstance(parts, WarpedMixture):  # on its latent scale, where the cdf has no jumps
+            own = parts.centers + parts.spreads * (levels / (1 - levels)).log()[:, None, None]
+            low, high = own.amin((1, -2)), own.amax((1, -2))
         width, shares = high - low, weights.reshape(-1, *ones)
         for rounds_left in reversed(range(_ROUNDS)):
             width = width / _SECTIONS
@@ -57,9 +61,12 @@ class Interval(nn.Module):
             else:
                 passed = ((goals - cdf[:-1]) / (cdf[1:] - cdf[:-1]).clamp(min=_LEAST_TAIL)).clamp(0, 1)
             low = low + width * passed.sum(0)
-        return low[0], low[1]
+        ends = parts.scale.observed(low) if isinstance(parts, WarpedMixture) else low
+        return ends[0], ends[1]
 
     def _cdfs(self, parts: distributions.Distribution, y: Tensor, origins: Tensor) -> Tensor:
+        if isinstance(parts, WarpedMixture):
+            return parts.latent_cdf(y) - origins
         if not (self.tails and isinstance(parts, distributions.Normal | distributions.StudentT)):
             return part_cdfs(parts, y) - origins
         z = (y - parts.loc) / parts.scale

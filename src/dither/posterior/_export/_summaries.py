@@ -10,6 +10,7 @@ from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical
 from dither.posterior._arguments import Arguments
 from dither.posterior._export._interval import Interval
+from dither.posterior._mixture import remade
 from dither.posterior._pool import HowMany
 from dither.posterior._prediction import Classification, Regression, class_fields, widened
 
@@ -56,7 +57,7 @@ class _Classes(Summary):
 class _Numbers(Summary):
     def __init__(self, weights: Tensor, sample: Regression, interval: Interval | None) -> None:
         super().__init__(weights)
-        self._kind, self._names = type(sample._mixture.parts), sample._mixture._names
+        self._like, self._names = sample._mixture.parts, sample._mixture._names
         self._ndim, self._dtype = sample.mean.ndim, sample.mean.dtype
         self._spare = _checks.spare_axis(sample._mixture.shape, sample.mean.shape)
         self.interval = interval
@@ -67,9 +68,9 @@ class _Numbers(Summary):
 
     def forward(self, terms: list[Tensor]) -> dict[str, Tensor]:
         # Not every runtime has double precision, so it is kept for formulas that may need it.
-        if self._kind not in (distributions.Normal, distributions.StudentT):
+        if type(self._like) not in (distributions.Normal, distributions.StudentT):
             terms = [term.double() for term in terms]
-        parts = self._kind(**dict(zip(self._names, terms, strict=True)), validate_args=False)  # type: ignore[arg-type]
+        parts = remade(self._like, dict(zip(self._names, terms, strict=True)))
         means, variances = _means_and_variances(parts)
         weights = self.weights.to(means.dtype)
         # Differences from one draw are exact, however far the targets are from zero.

@@ -1,0 +1,208 @@
+"""One distribution for skewed, positive, zero-heavy, count, bounded and two-humped targets.
+
+A latent z follows a mixture of logistics. The target is z, warped, rounded to its step and clipped to its
+bounds. So each value stands for a cell of z: a point, a short interval, or all that lies beyond a bound.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributions
+from torch.distributions import constraints
+
+# In standard units: where a missing bound is put, and the length of the cell beyond a bound.
+UNBOUNDED, OPEN_CELL = 1e15, 1e4
+_ROUNDING = 1e-6  # of a target in float32
+_NODES, _NODE_WEIGHTS = (values.tolist() for values in np.polynomial.laguerre.laggauss(6))
+_EXACT_STEPS = 2  # on each side of a logistic's middle; further out, rounding hardly moves the mean
+_LEAST = 1e-30
+
+
+class Scale(NamedTuple):
+    """How targets and the latent z correspond. Each field is a number, or has one for each target.
+
+    asinh(y/width) = shift + stretch·z, but beyond ±`knee` y goes on in a straight line. That keeps the
+    moments finite, and a knee of 0 leaves no warp at all. With a `step`, y is `origin` plus a multiple of it.
+    """
+
+    width: Any = 1.0
+    shift: Any = 0.0
+    stretch: Any = 1.0
+    knee: Any = 0.0
+    low: Any = -UNBOUNDED
+    high: Any = UNBOUNDED
+    step: Any = 0.0
+    origin: Any = 0.0
+
+    @classmethod
+    def of_targets(cls, scales: Sequence["Scale"]) -> "Scale":
+        return cls(*torch.tensor(scales, dtype=torch.float64, device="cpu").unbind(1))
+
+    def latent(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """z, and its slope by y."""
+        ratio, reach = y / self.width, _sinh(self.knee)
+        inner = ratio.minimum(reach).maximum(-reach)
+        cosh = (1 + inner.square()).sqrt()
+        # Not asinh(), which graph runtimes lack in double precision.
+        bent = torch.where(inner < 0, -(cosh + inner.abs()).log(), (cosh + inner).clamp(min=1).log())
+        z = (bent + (ratio - inner) / cosh - self.shift) / self.stretch
+        return z, 1 / (cosh * self.width * self.stretch)
+
+    def unwarped(self, z: Tensor) -> Tensor:
+        bent = self.shift + self.stretch * z
+        inner = bent.minimum(self.knee).maximum(-self.knee)
+        rising, beyond = inner.exp(), bent - inner
+        return (rising * (beyond + 1) + (beyond - 1) / rising) * (self.width / 2)
+
+    def observed(self, z: Tensor) -> Tensor:
+        return self.rounded(self.unwarped(z)).minimum(self.high).maximum(self.low)
+
+    def rounded(self, y: Tensor, up_to: float = 0.5) -> Tensor:
+        steps = ((y - self.origin) / self.step.clamp(min=_LEAST) + up_to).floor()
+        return torch.where(self.step > 0, self.origin + self.step * steps, y)
+
+    def at_bounds(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        slack = (self.step / 2).maximum(_ROUNDING * y.abs())
+        return y <= self.low + slack, y >= self.high - slack
+
+    def has_own_probability(self, y: Tensor) -> Tensor:
+        """Where `log_prob` is no density, and so has no unit."""
+        return torch.logical_or(*self.at_bounds(y)) & (self.step == 0)
+
+    def cells(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each cell's two ends and length, and the log of what turns z's mean density in it into y's."""
+        y = y.minimum(self.high).maximum(self.low)
+        (start, slope), (end, _) = self.latent(y - self.step / 2), self.latent(y + self.step / 2)
+        lowest, highest = self.at_bounds(y)
+        start, end = torch.where(lowest, end - OPEN_CELL, start), torch.where(highest, start + OPEN_CELL, end)
+        length = end - start
+        factor = torch.where(length > 0, length / torch.where(self.step > 0, self.step, 1), slope)
+        return start, end, length, factor.log()
+
+
+def rough_mean(distribution: distributions.Distribution) -> Tensor:
+    """Quick, and enough to tell how a prediction moves."""
+    if not isinstance(distribution, WarpedMixture):
+        return distribution.mean
+    scale = distribution.scale
+    medians = scale.unwarped(distribution.centers).minimum(scale.high).maximum(scale.low)
+    return (distribution.log_weights.exp() * medians).sum(-2)
+
+
+def _sinh(x: Tensor) -> Tensor:
+    return (x.exp() - (-x).exp()) / 2
+
+
+class WarpedMixture(distributions.Distribution):
+    """The tensors have the shape (..., logistics, targets). The log-weights are normalised.
+
+    `log_prob` is the log of a density. With a step that is a value's probability over the step, and without
+    one a bound has its probability.
+    """
+
+    arg_constraints: ClassVar[dict[str, Any]] = dict.fromkeys(
+        ("centers", "spreads", "log_weights"), constraints.real
+    )
+    support = constraints.real
+
+    def __init__(
+        self,
+        centers: Tensor,
+        spreads: Tensor,
+        log_weights: Tensor,
+        *,
+        scales: Sequence[Scale],
+        validate_args: bool = False,
+    ) -> None:
+        self.centers, self.spreads, self.log_weights = centers, spreads, log_weights
+        self.scales = scales
+        self.scale = Scale(*(field.to(centers) for field in Scale.of_targets(scales)))
+        self._moments: tuple[Tensor, Tensor] | None = None
+        super().__init__(centers[..., 0, :].shape, validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        exact = Scale.of_targets(self.scales).cells(value.cpu().double())
+        start, end, length, log_factor = (one.to(self.centers)[..., None, :] for one in exact)
+        # sigmoid(b) - sigmoid(a) = sigmoid(b)·sigmoid(-a)·(1 - exp(a - b)), which cancels nowhere.
+        gap = (length / self.spreads).clamp(min=_LEAST)
+        ends = F.softplus((self.centers - end) / self.spreads) + F.softplus(
+            (start - self.centers) / self.spreads
+        )
+        densities = (-(-gap).expm1() / gap / self.spreads).log() - ends
+        return (self.log_weights + densities + log_factor).logsumexp(-2)
+
+    def cdf(self, value: Tensor) -> Tensor:
+        scale = self.scale
+        z, _ = scale.latent(scale.rounded(value, _ROUNDING) + scale.step / 2)
+        slack = _ROUNDING * scale.step
+        inside = torch.where(value >= scale.high - slack, 1.0, self.latent_cdf(z))
+        return torch.where(value < scale.low - slack, 0.0, inside)
+
+    def rough_latent(self) -> Tensor:
+        """About the mean of the target's own z, which stops at the bounds."""
+        medians, _ = self.scale.latent(self.scale.observed(self.centers))
+        return (self.log_weights.exp() * medians).sum(-2)
+
+    def latent_cdf(self, z: Tensor) -> Tensor:
+        return (self.log_weights.exp() * ((z[..., None, :] - self.centers) / self.spreads).sigmoid()).sum(-2)
+
+    @torch.no_grad()
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        shape = (*sample_shape, *self.centers.shape)
+        uniform = torch.rand(2, *shape, dtype=self.centers.dtype, device=self.centers.device).clamp(
+            min=_LEAST
+        )
+        chosen = (self.log_weights - (-uniform[0].log()).log()).argmax(-2, keepdim=True)
+        return self.scale.observed(
+            (self.centers + self.spreads * uniform[1].logit()).gather(-2, chosen)[..., 0, :]
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        return self._mean_and_variance()[0]
+
+    @property
+    def variance(self) -> Tensor:
+        return self._mean_and_variance()[1]
+
+    def _mean_and_variance(self) -> tuple[Tensor, Tensor]:
+        if self._moments is None:
+            middle = self.scale.observed(self.centers)
+            first = second = torch.zeros_like(middle)
+            for chance, y in self._nodes(middle):
+                away = y - middle
+                share = chance * away
+                first, second = first + share, second + share * away
+            weights, means = self.log_weights.exp(), middle + first
+            mean = (weights * means).sum(-2, keepdim=True)
+            variances = (second - first.square()).clamp(min=0) + (means - mean).square()
+            self._moments = mean[..., 0, :], (weights * variances).sum(-2)
+        return self._moments
+
+    def _nodes(self, middle: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Chances and values that stand for each logistic, but for its `middle` value.
+
+        On each side: the nearest steps one by one, the tail by Gauss-Laguerre quadrature, and the bound.
+        """
+        scale = self.scale
+        steps = _EXACT_STEPS if any(one.step for one in self.scales) else 0
+        for sign, bound, nearer in ((1, scale.high, torch.minimum), (-1, scale.low, torch.maximum)):
+            spreads, last = sign * self.spreads, bound - sign * scale.step / 2
+
+            def beyond(y: Tensor, spreads: Tensor = spreads) -> Tensor:
+                return ((self.centers - scale.latent(y)[0]) / spreads).sigmoid()
+
+            left = beyond(nearer(middle + sign * scale.step / 2, last))
+            for count in range(1, steps + 1):
+                before, left = left, beyond(nearer(middle + sign * (count + 0.5) * scale.step, last))
+                yield before - left, middle + sign * count * scale.step
+            at_bound = beyond(last)
+            yield at_bound, bound
+            for node, weight in zip(_NODES, _NODE_WEIGHTS, strict=True):
+                tail = (at_bound + (left - at_bound) * math.exp(-node)).clamp(min=_LEAST)
+                z = self.centers + spreads * (1 / tail - 1).clamp(min=_LEAST).log()
+                yield weight * (left - at_bound), scale.unwarped(z)
