@@ -11,6 +11,7 @@ import dither
 from dither.cli import _fit
 from dither.report import _page
 from dither.tables import _fitting, _holdout, _model
+from dither.tables._numeric_targets import LIKELIHOODS
 from dither.tables._reading import Table
 from dither.tables._study import prepare
 from dither.tables._task import choose_task
@@ -174,7 +175,7 @@ def test_a_stray_word_in_the_target_is_named_with_its_line(fit, houses):
 
 def test_the_choices_are_the_estimators():
     assert tuple(_fit.Method) == _model.METHODS
-    assert tuple(_fit.Likelihood) == _model.REGRESSION_LIKELIHOODS
+    assert tuple(_fit.Likelihood) == LIKELIHOODS
 
 
 @pytest.mark.parametrize(

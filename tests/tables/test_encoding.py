@@ -176,10 +176,10 @@ def test_unseen_categories_are_reported_and_still_encoded():
 
 
 def test_rare_levels_share_an_input_and_are_not_unseen():
-    train = [f"c{level}" for level in range(100) for _ in range(10 if level < 64 else 5)]
+    train = [f"c{level}" for level in range(100) for _ in range(50 if level < 20 else 5)]
     encoded = encode(train, ["c0", "c99", "new"])
-    assert encoded.values.shape[1] == 65
-    assert encoded.values.argmax(axis=1).tolist() == [0, 64, 64]
+    assert encoded.values.shape[1] == 21
+    assert encoded.values.argmax(axis=1).tolist() == [0, 20, 20]
     assert encoded.unseen.tolist() == [False, False, True]
 
 

@@ -17,6 +17,7 @@ from dither import BayesianClassifier, BayesianRegressor
 from dither.errors import FileError, InputError
 from dither.posterior import _archive
 from dither.tables import _model
+from dither.tables._numeric_targets import LIKELIHOODS
 
 X, PRICE = houses()
 NEW, _ = houses(50, seed=1)
@@ -53,8 +54,7 @@ def test_everything_comes_back(make, path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"method": name} for name in _model.METHODS[1:]]
-    + [{"likelihood": name} for name in _model.REGRESSION_LIKELIHOODS[1:]],
+    [{"method": name} for name in _model.METHODS[1:]] + [{"likelihood": name} for name in LIKELIHOODS[1:]],
     ids=str,
 )
 def test_every_method_and_likelihood_comes_back(options, path):

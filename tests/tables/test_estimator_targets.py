@@ -11,12 +11,12 @@ from tables.estimators import NOISE, QUICK, band, classifier, fit, houses, regre
 
 from dither import BayesianClassifier, BayesianRegressor, metrics
 from dither.errors import DitherWarning, InputError
-from dither.tables import _model
+from dither.tables._numeric_targets import LIKELIHOODS
 from dither.tables._targets import MOST_CLASSES, units_of
 
 X, PRICE = houses()
 NEW, NEW_PRICE = houses(500, seed=1)
-CONTINUOUS = [name for name in _model.REGRESSION_LIKELIHOODS if name != "negative_binomial"]
+CONTINUOUS = [name for name in LIKELIHOODS if name != "negative_binomial"]
 
 
 def test_the_regressor_learns_in_the_targets_units():

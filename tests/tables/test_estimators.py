@@ -23,6 +23,7 @@ from tables.estimators import QUICK, band, classifier, fit, houses, regressor
 from dither import BayesianClassifier, BayesianRegressor
 from dither.errors import DitherWarning, InputError
 from dither.tables import _estimator, _model
+from dither.tables._stand_ins import Rows
 
 X, PRICE = houses()
 NEW, _ = houses(500, seed=1)
@@ -106,11 +107,11 @@ def test_batches_cover_the_rows_in_order_with_every_draw(fitted, monkeypatch, ro
 
 @pytest.mark.parametrize("method", _model.METHODS)
 def test_the_stacked_draws_are_the_posteriors(method):
-    estimator = fit(BayesianRegressor, X, PRICE, method=method, hidden=(8, 4))
-    x = torch.from_numpy(estimator._encoder.transform(NEW).values)
+    estimator = fit(BayesianRegressor, X, PRICE, method=method, hidden=(8, 4), likelihood="heteroscedastic_t")
+    x = estimator._ensembles[0].features(torch.from_numpy(estimator._encoder.transform(NEW).values))
     ours, theirs = estimator.predict_distribution(NEW, draws=6), estimator.posterior_.predict(x, draws=6)
     torch.testing.assert_close(ours.outputs.float(), theirs.outputs)
-    torch.testing.assert_close(ours.std.float(), theirs.std[:, 0] * PRICE.std(ddof=0))
+    torch.testing.assert_close(ours.std.float(), theirs.std[:, 0] * estimator._units.scale[0])
 
 
 def test_a_distribution_too_large_for_memory_is_refused(fitted, monkeypatch):
@@ -166,8 +167,10 @@ def test_declared_codes_are_missing_values():
 
 def test_a_swap_redone_in_part_equals_the_whole_forward_pass():
     stack, (x, donors) = regressor()._ensembles[0].stack(4), torch.randn(2, 9, regressor()._encoder.width)
-    (found,) = stack.outputs_after_swaps(x, donors, [slice(1, 4)])
-    torch.testing.assert_close(found, stack.outputs(torch.cat([x[:, :1], donors[:, 1:4], x[:, 4:]], dim=1)))
+    (found,) = stack.outputs_after_swaps(x, donors, [torch.arange(1, 4)])
+    torch.testing.assert_close(
+        found, stack.outputs(Rows(torch.cat([x[:, :1], donors[:, 1:4], x[:, 4:]], dim=1)))
+    )
 
 
 def test_importances_rank_the_columns_that_matter(fitted):
@@ -180,8 +183,14 @@ def test_importances_rank_the_columns_that_matter(fitted):
 def test_a_sound_fit_is_silent_whatever_the_chains_say(kind):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        estimator = kind(**QUICK).fit(X, PRICE if kind is BayesianRegressor else band(PRICE))
+        used = X.drop(columns=["id", "currency"])
+        estimator = kind(**QUICK).fit(used, PRICE if kind is BayesianRegressor else band(PRICE))
     assert estimator.diagnose() == estimator.posterior_.diagnose()
+
+
+def test_dropped_columns_are_named():
+    with pytest.warns(DitherWarning, match=r"does not use 'id' \(dropped: an identifier\), 'currency'"):
+        BayesianRegressor(**QUICK | {"effort": 0.05}).fit(X, PRICE)
 
 
 @both_kinds
@@ -196,7 +205,8 @@ def test_an_exact_target_is_ok_though_its_predicted_noise_keeps_falling():
     assert BayesianRegressor(chains=2, random_state=0).fit(x, x[:, 0] * x[:, 1] + x[:, 2]).diagnose().ok
 
 
-def test_raising_the_effort_helps_where_it_is_advised():
+def test_raising_the_effort_helps_where_it_is_advised(monkeypatch):
+    monkeypatch.setattr("dither.tables._effort._FEWEST_AT_LOW_EFFORT", 1)
     x = np.random.default_rng(0).uniform(-1, 1, (1300, 2))
     y = np.sin(3 * x[:, 0]) * x[:, 1]
     with pytest.warns(DitherWarning, match="raise the effort"):

@@ -27,8 +27,7 @@ def evaluate(
     from dither.report._score_table import score_table
     from dither.report._verdict import judge
     from dither.tables import _evaluation
-    from dither.tables._groups import group_numbers
-    from dither.tables._names import counted, find_column, matching_columns, quoted
+    from dither.tables._names import counted, find_column, quoted
     from dither.tables._prediction_table import input_names, model_inputs
 
     expected = [*input_names(estimator), target]
@@ -40,11 +39,8 @@ def evaluate(
     inputs, notes = model_inputs(estimator, read.frame.drop(columns=column), spare=())
     for text in [*read.notes, *notes]:
         note(text)
-    group = estimator._about.get("roles", {}).get("group")
-    found = matching_columns(read.frame.columns, group) if group else []
-    groups = group_numbers(read.frame[found[0]], estimator._encoder.na) if found else None
     with warnings_shown():
-        evaluation = _evaluation.evaluate(estimator, inputs, read.frame[column], groups)
+        evaluation = _evaluation.evaluate_table(estimator, inputs, read.frame[column])
     for text in evaluation.notes:
         note(text)
     if as_json:

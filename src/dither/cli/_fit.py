@@ -60,6 +60,14 @@ def fit(
         str | None,
         typer.Option(metavar="COLUMN", help="Hold out whole groups, such as patients, by this column."),
     ] = None,
+    weight: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="How much each row counts, in the fit and the scores."),
+    ] = None,
+    exposure: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="What the target grows in proportion to, such as years insured."),
+    ] = None,
     na: Annotated[
         list[str] | None,
         typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
@@ -109,6 +117,8 @@ def fit(
         drop=named_columns(read.frame.columns, drop),
         time=time,
         group=group,
+        weight=weight,
+        exposure=exposure,
         na=na or (),
         task=task and task.value,
         likelihood=likelihood.value,

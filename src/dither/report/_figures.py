@@ -152,7 +152,7 @@ def _label_checks(own: Labels, evaluation: Evaluation) -> list[Picture]:
     rare = ranking is not None and ranking.is_rare
 
     def draw_reliability(axes: Axes) -> None:
-        _plots.reliability(axes, probability, happened)
+        _plots.reliability(axes, probability, happened, weights=own.truth.weights)
         if rare:
             top = min(1.1 * max(axes.collections[0].get_datalim(axes.transData).max), 1)
             axes.set(xlim=(0, top), ylim=(0, top))

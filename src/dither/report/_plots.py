@@ -53,17 +53,21 @@ def reliability(
     happened: np.ndarray,
     colour: str = _MAIN,
     label: str = "a group of rows",
+    weights: np.ndarray | None = None,
 ) -> None:
     """How often an event happened, in groups of rows given about the same probability of it."""
     groups = int(np.clip(len(probability) // 25, 3, 10))
     # Half by rank and half by value, so that neither the crowded end nor the sparse middle gets one point.
     place = (stats.rankdata(probability) / len(probability) + probability) / 2
     which = np.minimum(place * groups, groups - 1).astype(int)
-    members = [which == group for group in np.unique(which)]
-    stated = np.array([probability[rows].mean() for rows in members])
-    hits, counts = np.array([(happened[rows].sum(), rows.sum()) for rows in members]).T
-    low, high = stats.beta.ppf([[0.025], [0.975]], hits + 0.5, counts - hits + 0.5)
-    seen = hits / counts
+    which, weights = (
+        np.unique(which, return_inverse=True)[1],
+        np.ones(len(which)) if weights is None else weights,
+    )
+    totals = np.bincount(which, weights)
+    stated, seen = (np.bincount(which, weights * values) / totals for values in (probability, happened))
+    counts = totals**2 / np.bincount(which, weights**2)  # As many equal rows would tell as much.
+    low, high = stats.beta.ppf([[0.025], [0.975]], seen * counts + 0.5, (1 - seen) * counts + 0.5)
     axes.vlines(stated, np.minimum(low, seen), np.maximum(high, seen), color=colour, alpha=0.45, lw=2)
     axes.plot(stated, seen, "o", color=colour, label=label, clip_on=False)
     _diagonal(axes, "stated probability", "how often it was so")

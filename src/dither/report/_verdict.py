@@ -40,7 +40,9 @@ def judge(evaluation: Evaluation, *, warned: bool = False, caveats: Sequence[str
     `caveats` say what the choice of rows leaves untested.
     """
     own, baselines = evaluation.own, evaluation.forecasts
-    versus = {name: compare(own, other) for name, other in baselines.items() if name != MODEL}
+    # A baseline of rates has the wrong spread at most exposures, so beating its CRPS proves nothing.
+    unfair = ["crps"] if "exposure" in evaluation.roles else []
+    versus = {name: compare(own, other, without=unfair) for name, other in baselines.items() if name != MODEL}
     useless = versus[CONSTANT].sign <= 0
     familiarity, few = _familiarity(evaluation), _few(own.truth)
     # Doubt about a new period is one doubt for all its rows, and a calm period does not refute it.

@@ -92,8 +92,10 @@ def linear(encoder: Encoder, frame: pd.DataFrame, truth: Truth, classes: int) ->
     return found | {"weights": weights.tolist(), "levels": levels}
 
 
-def forecast(baseline: Baseline, inputs: Inputs, rows: slice, truth: Truth) -> Forecast:
-    """`truth` is of those `rows` alone."""
+def forecast(
+    baseline: Baseline, inputs: Inputs, rows: slice, truth: Truth, exposure: np.ndarray | None = None
+) -> Forecast:
+    """`truth` and `exposure` are of those `rows` alone. With an exposure, the baseline is one of rates."""
     outputs = np.tile(baseline["intercept"], (len(truth), 1))
     if "weights" in baseline:
         outputs += inputs.encoded.rows(rows) @ np.transpose(baseline["weights"])
@@ -104,14 +106,15 @@ def forecast(baseline: Baseline, inputs: Inputs, rows: slice, truth: Truth) -> F
 
     mean, noise = outputs[:, 0], baseline["noise"]
     errors = np.array(baseline.get("errors", noise * special.ndtri(_LEVELS)))
-    missed, count = truth.values - mean, len(errors)
+    units = np.ones(len(truth)) if exposure is None else exposure
+    missed, count = truth.values / units - mean, len(errors)
     below, up_to = np.searchsorted(errors, missed, "left"), np.searchsorted(errors, missed, "right")
     # E|X - y| - E|X - X'|/2, where X is one of the sorted errors.
     sums = np.append(0, (errors / count).cumsum())
     distance = missed * (2 * below / count - 1) + sums[-1] - 2 * sums[below]
     crps = distance - np.arange(1 - count, count, 2) / count**2 @ errors
-    nll = -stats.norm.logpdf(missed, scale=noise)
-    return Numbers(truth, mean, nll, np.full(len(truth), noise), crps, below / count, up_to / count)
+    nll = np.log(units) - stats.norm.logpdf(missed, scale=noise)
+    return Numbers(truth, units * mean, nll, units * noise, units * crps, below / count, up_to / count)
 
 
 def _levels(column: pd.Series, na: Any, known: Container[str] | None = None) -> tuple[list[str], np.ndarray]:

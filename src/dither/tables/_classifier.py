@@ -1,7 +1,7 @@
 """The scikit-learn classifier."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from dither.tables._distributions import LabelledClassification
 from dither.tables._encoding import Encoded
 from dither.tables._ensemble import Stack
 from dither.tables._estimator import Estimator, one_or_all
-from dither.tables._targets import Targets, as_classes
+from dither.tables._targets import GUIDES, Posed, Targets, as_classes
 
 
 class BayesianClassifier(ClassifierMixin, Estimator):
@@ -62,6 +62,17 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         self.progress = progress
         self.random_state = random_state
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Reads the columns of `X`, samples the network's posterior, and calibrates `unfamiliar`.
+
+        Args:
+            X: The table.
+            y: Each row's label.
+            sample_weight: How much each row counts.
+            groups: Each row's group, such as its patient, if predictions are for new groups.
+        """
+        return self._fit(X, y, sample_weight, groups)
+
     def predict(self, X: Any) -> np.ndarray:
         """The most probable label of each row."""
         numbers = self._gather(self._encode(X), lambda p: p.label)
@@ -93,13 +104,16 @@ class BayesianClassifier(ClassifierMixin, Estimator):
                 result[rows] = part
         return results
 
-    def _pose(self, targets: Targets, random: np.random.Generator) -> tuple[Any, list[dict[str, Any]]]:
+    def _pose(
+        self, targets: Targets, x: Tensor, weights: np.ndarray, exposure: Any, random: np.random.Generator
+    ) -> Posed:
         found = [as_classes(column, targets.called(index)) for index, column in enumerate(targets.columns)]
         problems = [
-            {"y": torch.from_numpy(numbers), "likelihood": "categorical", "classes": max(len(classes), 2)}
+            {"y": torch.from_numpy(numbers), "likelihood": "categorical", "outputs": max(len(classes), 2)}
             for classes, numbers in found
         ]
-        return [classes for classes, _ in found], problems
+        guide = np.hstack([_guide(numbers) for _, numbers in found[:GUIDES]])[:, :GUIDES]
+        return Posed([classes for classes, _ in found], problems, guide, weights)
 
     def _adopt_meaning(self, meaning: Any) -> None:
         self._classes = [one if isinstance(one, np.ndarray) else _rebuild_labels(one) for one in meaning]
@@ -108,12 +122,19 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     def _describe_meaning(self) -> Any:
         return [_describe_labels(classes) for classes in self._classes]
 
-    def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> Any:
+    def _distribution(self, stacks: list[Stack], outputs: list[Tensor], exposure: Any) -> Any:
         columns = zip(stacks, outputs, self._classes, strict=True)
         return one_or_all([LabelledClassification(*column) for column in columns])
 
     def _expected(self, stack: Stack, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1).mean(0)
+
+
+def _guide(numbers: np.ndarray) -> np.ndarray:
+    """A mark for each class but the commonest, at a variance of 1 in all. Many classes share the marks."""
+    ranks = np.argsort(np.argsort(-np.bincount(numbers), kind="stable"))[numbers]
+    marks = (ranks[:, None] % (GUIDES + 1) == np.arange(1, np.clip(ranks.max(), 1, GUIDES) + 1)).astype(float)
+    return (marks - marks.mean(0)) / (np.sqrt(marks.var(0).sum()) or 1.0)
 
 
 def _describe_labels(classes: np.ndarray) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from dither.tables._zones import on_trained_clock
 MOST_LEVELS = 64
 _LEVELS_ALWAYS_KEPT = 12
 _FEWEST_ROWS_OF_A_LEVEL = 5
+_MISSING, _NEW = -1, -2
 _KNEE = 6.0
 _WEEK = 7 * DAY
 _YEAR = 365.2425 * DAY
@@ -30,6 +31,7 @@ class Findings(NamedTuple):
 
     notes: list[str]
     unseen: np.ndarray | bool = False
+    newly_missing: np.ndarray | bool = False
 
 
 def squashed(values: np.ndarray, center: float, scale: float, knee: float) -> np.ndarray:
@@ -136,9 +138,8 @@ class Measure:
         out[missing] = 0
         if self.marks_missing:
             out[:, -1] = missing
-        else:
-            notes += _newly_missing(column, missing)
-        return Findings(notes)
+            return Findings(notes)
+        return Findings(notes + _newly_missing(column, missing), newly_missing=missing)
 
 
 @dataclass(frozen=True)
@@ -155,12 +156,13 @@ class OneHot:
         kept = np.ones(len(labels.keys), dtype=bool)
         if len(kept) > _LEVELS_ALWAYS_KEPT:
             kept = labels.counts >= _FEWEST_ROWS_OF_A_LEVEL
-            kept[np.argsort(-labels.counts, kind="stable")[MOST_LEVELS:]] = False
+        if len(kept) > MOST_LEVELS:
+            kept &= labels.counts * MOST_LEVELS >= len(column)
         levels = [as_text(spelling) for spelling in labels.spellings[kept]]
         rare = [labels.keys[at] for at in np.flatnonzero(~kept)]
         reading = f"category with {counted(len(kept), 'level')}"
         if rare:
-            reading += f", the {len(rare):,} rarest pooled"
+            reading += f", {len(rare):,} of them as effects"
         missing = int((labels.codes < 0).sum())
         return cls(levels, rare, missing > 0), _with_missing(reading, missing)
 
@@ -169,21 +171,25 @@ class OneHot:
         return len(self.levels) + bool(self.rare) + self.marks_missing
 
     def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
-        slots, findings = self.slots(column, na)
-        switch_on(slots, out)
+        places, findings = self.places(column, na)
+        switch_on(self.slots(places), out)
         return findings
 
-    def slots(self, column: pd.Series, na: MissingCodes) -> tuple[np.ndarray, Findings]:
-        """For each row the input that is on, or -1."""
-        slots = dict.fromkeys(self.rare, len(self.levels))
-        slots |= {label_key(level): at for at, level in enumerate(self.levels)}
-        labels = Labels.of(column, na, known=slots)
-        keys = known_labels(labels.keys, slots)
-        # A new level is most like the rare ones. Without those it switches on no input.
-        new = len(self.levels) if self.rare else -1
-        of_label = [new if key is None else slots[key] for key in keys]
-        of_row = np.array([*of_label, self.width - 1 if self.marks_missing else -1], np.int16)[labels.codes]
+    def places(self, column: pd.Series, na: MissingCodes) -> tuple[np.ndarray, Findings]:
+        """For each row the place of its level among `levels` and then `rare`, or _MISSING or _NEW."""
+        places = {key: at for at, key in enumerate([*map(label_key, self.levels), *self.rare])}
+        labels = Labels.of(column, na, known=places)
+        keys = known_labels(labels.keys, places)
+        of_label = [_NEW if key is None else places[key] for key in keys]
+        of_row = np.array([*of_label, _MISSING], np.int32)[labels.codes]
         return of_row, _findings(column, labels, [key is None for key in keys], self.marks_missing)
+
+    def slots(self, places: np.ndarray) -> np.ndarray:
+        """For each row the input that is on, or -1."""
+        slots = np.where(
+            places == _NEW, len(self.levels) if self.rare else -1, places.clip(max=len(self.levels))
+        )
+        return np.where(places == _MISSING, self.width - 1 if self.marks_missing else -1, slots)
 
 
 @dataclass(frozen=True)
@@ -267,12 +273,13 @@ def _newly_missing(column: pd.Series, missing: np.ndarray) -> list[str]:
         return []
     return [
         f"Column {quoted(column.name)} is missing in {counted(int(missing.sum()), 'row')} but never was in "
-        "training. A neutral value was used."
+        "training. Its usual values stand in."
     ]
 
 
 def _findings(column: pd.Series, labels: Labels, new: list[bool], marks_missing: bool) -> Findings:
-    notes = [] if marks_missing else _newly_missing(column, labels.codes < 0)
+    missing = (labels.codes < 0) & (not marks_missing)
+    notes = _newly_missing(column, missing)
     places = sorted(np.flatnonzero(new), key=lambda at: -labels.counts[at])
     if places:
         shown = [f"{quoted(labels.spellings[at])} ({counted(labels.counts[at], 'row')})" for at in places[:5]]
@@ -280,4 +287,4 @@ def _findings(column: pd.Series, labels: Labels, new: list[bool], marks_missing:
         notes.append(
             f"Column {quoted(column.name)} has categories not seen in training: {', '.join(shown)}{more}."
         )
-    return Findings(notes, np.array([*new, False])[labels.codes])
+    return Findings(notes, np.array([*new, False])[labels.codes], missing)

@@ -1,53 +1,93 @@
 """Predictions that speak the user's language: y's units, or y's labels."""
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from dither._logistic_mixture import WarpedMixture
 from dither.errors import InputError
+from dither.likelihoods import NegativeBinomial
 from dither.posterior._prediction import Classification, Regression
 from dither.tables._ensemble import Stack
+
+_ROUNDING = 1e-14
+
+
+class Units(NamedTuple):
+    """A target is `offset` + `scale` times what the network's likelihood describes. Saved in files."""
+
+    offset: list[float]
+    scale: list[float]
+    flat: bool  # y had one axis
+    low: Sequence[float] = (-math.inf,)
+    high: Sequence[float] = (math.inf,)
+    log_rate: Sequence[float] = (0.0,)  # of counts, for one unit of exposure
+    words: Sequence[str] = ()
 
 
 class RescaledRegression(Regression):
     """The mixture stays in standard units, where its squares are safe, and only the answers are rescaled."""
 
-    def __init__(self, stack: Stack, outputs: Tensor, offset: Tensor, scale: Tensor, *, flat: bool) -> None:
+    def __init__(self, stack: Stack, outputs: Tensor, units: Units, exposure: np.ndarray | None) -> None:
         outputs = outputs.double()
+        times = (
+            outputs.new_ones(outputs.shape[1], 1) if exposure is None else torch.from_numpy(exposure)[:, None]
+        )
+        if isinstance(stack.likelihoods[0], NegativeBinomial):
+            outputs, times = (
+                outputs + times.log() + outputs.new_tensor(units.log_rate),
+                torch.ones_like(times),
+            )
         parts = [one.distribution(drawn) for one, drawn in zip(stack.likelihoods, outputs, strict=True)]
-        super().__init__(outputs, stack.shares, stack.likelihoods, parts, () if flat else offset.shape)
-        self._offset, self._scale = offset, scale
-        self.mean = offset + scale * self.mean
+        super().__init__(
+            outputs, stack.shares, stack.likelihoods, parts, () if units.flat else (len(units.scale),)
+        )
+        self._offset, self._scale, self._low, self._high = (
+            (times * times.new_tensor(one)).expand(self._mixture.shape)
+            for one in (units.offset, units.scale, units.low, units.high)
+        )
+        self.mean = self._in_units(self.mean)
+        scale = self._field(self._scale)
         self.std = scale * self.std
         self.aleatoric_std = scale * self.aleatoric_std
         self.epistemic_std = scale * self.epistemic_std
 
     @functools.cached_property
     def mean_draws(self) -> Tensor:
-        return self._offset + self._scale * self._fields(self._mixture.parts.mean)
+        return self._in_units(self._fields(self._mixture.parts.mean))
+
+    def _in_units(self, standard: Tensor) -> Tensor:
+        """A value at a bound comes out as that bound, to the last digit."""
+        offset, scale, low, high = map(self._field, (self._offset, self._scale, self._low, self._high))
+        inside = torch.where(standard >= (high - offset) / scale - _ROUNDING, high, offset + scale * standard)
+        return torch.where(standard <= (low - offset) / scale + _ROUNDING, low, inside)
 
     def _cdf(self, t: Tensor) -> Tensor:
-        return super()._cdf((t - self._offset) / self._scale)
+        standard = (t.reshape(self._mixture.shape) - self._offset) / self._scale
+        return super()._cdf(standard)
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
-        return self._offset + self._scale * super()._sample(draws, generator)
+        return self._in_units(super()._sample(draws, generator))
 
     def _quantile(self, level: float) -> Tensor:
-        return self._offset + self._scale * super()._quantile(level)
+        return self._in_units(super()._quantile(level))
 
     def _targets(self, y: Any) -> Tensor:
         return (super()._targets(y) - self._offset) / self._scale
 
     def _log_probs(self, y: Tensor) -> Tensor:
-        return super()._log_probs(y) - self._scale.log()
+        parts, standard = self._mixture.parts, self._targets(y)
+        has_unit = ~parts.scale.has_own_probability(standard) if isinstance(parts, WarpedMixture) else True
+        return parts.log_prob(standard) - self._scale.log() * has_unit
 
     def _crps(self, y: Any) -> Tensor:
-        return self._scale * super()._crps(y)
+        return self._field(self._scale) * super()._crps(y)
 
 
 class LabelledClassification(Classification):

@@ -35,7 +35,8 @@ class Effect:
 def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: list[int]) -> list[Effect]:
     """In the target's units, or as the probability of each of `classes`."""
     rows = np.random.default_rng(0).permutation(len(inputs))
-    background = model._encoder.transform(inputs.iloc[rows[:_BACKGROUND_ROWS]]).values
+    design = model._design
+    background = design.rows(design.encoder.transform(inputs.iloc[rows[:_BACKGROUND_ROWS]]), slice(None))
     stacks, found = model._stacks(_DRAWS), []
     for column in columns:
         assert column.coding is not None
@@ -46,9 +47,9 @@ def effects(model: Any, inputs: pd.DataFrame, columns: list[Column], classes: li
         column.coding.write(cells, column.kind, (), encoded)
         averages = []
         for point in encoded:
-            x = background.copy()
-            x[:, column.span] = point
-            distribution = model._distribution(stacks, [stacks[0].outputs(torch.from_numpy(x))])
+            x = background.values.index_fill(1, design.inputs[design.encoder.columns.index(column)], 0)
+            x[:, column.span] = torch.from_numpy(point)
+            distribution = model._distribution_of(stacks, background._replace(values=x))
             averages.append(each_draw(distribution, classes).mean(1))
         draws = np.stack(averages, axis=1)
         if np.isfinite(draws).all():

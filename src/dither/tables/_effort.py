@@ -10,14 +10,17 @@ from dither.schedules import Cosine
 
 _CHAINS = 4
 _MOST_ROWS_IN_A_WHOLE_BATCH, _BATCH_SIZE = 1200, 512
-_FEWEST_STEPS, _STEPS_A_ROW, _USUAL_STEPS, _STEPS_A_ROOT_ROW = 2000, 40, 12_000, 240
-_FEWEST_AT_LOW_EFFORT = 200
+# Few rows need as many steps as many do: their posterior is wider, and a step is no longer.
+_FEWEST_STEPS, _USUAL_STEPS, _STEPS_A_ROOT_ROW = 2000, 12_000, 240
+_FEWEST_AT_LOW_EFFORT = 1000
 # Weights times rows. Dearer steps, as on a very wide table, are fewer.
 _DEAR_STEP = 3e6
 # A point estimate's noise level follows its residuals down, so it must stop long before it has converged.
-_SHARE_FOR_MAP = 0.05
+_SHARE_FOR_MAP, _FEWEST_FOR_MAP = 0.05, 200
 # Friction is low so that a chain coasts far. The noise of batches needs more, or would force the step down.
 _FRICTION, _FRICTION_WITH_BATCHES = 0.002, 0.003
+# A chain takes 1/friction steps to warm up, and a short burn-in must still hold some of those.
+_WARMINGS, _MOST_FRICTION = 6, 0.1
 _BURN_IN, _BURN_IN_WITH_BATCHES = 0.3, 0.5
 # A large network's draws cost more to run, and its data leaves less doubt for them to cover.
 _DRAWS, _DRAWS_OF_A_LARGE_NETWORK, _LARGE_NETWORK = 400, 100, 2000
@@ -31,10 +34,12 @@ def run_settings(
     whole = rows <= _MOST_ROWS_IN_A_WHOLE_BATCH
     batch_size = rows if whole else _BATCH_SIZE
     batches = math.ceil(rows / batch_size)
-    wanted = max(min(_STEPS_A_ROW * rows, _USUAL_STEPS), _STEPS_A_ROOT_ROW * math.sqrt(rows))
+    wanted = max(_USUAL_STEPS, _STEPS_A_ROOT_ROW * math.sqrt(rows))
     wanted = max(wanted * min(_DEAR_STEP / (weights * batch_size), 1) ** 0.5, _FEWEST_STEPS)
-    wanted *= effort * (_SHARE_FOR_MAP if method == "map" else 1)
-    epochs = math.ceil(max(wanted, _FEWEST_AT_LOW_EFFORT) / batches)
+    wanted = max(wanted * effort, _FEWEST_AT_LOW_EFFORT)
+    if method == "map":
+        wanted = max(wanted * _SHARE_FOR_MAP, _FEWEST_FOR_MAP)
+    epochs = math.ceil(wanted / batches)
     groups = [
         {"params": [name], "prior": _prior(method, tensor, first=not index)}
         for index, (name, tensor) in enumerate(network.named_parameters())
@@ -50,10 +55,11 @@ def run_settings(
     }
     if method in ("bbb", "map"):
         return settings | {"lr": Cosine(1e-2, epochs * batches)}
-    if method == "sghmc":
-        settings["friction"] = _FRICTION if whole else _FRICTION_WITH_BATCHES
     draws = _DRAWS if weights <= _LARGE_NETWORK else _DRAWS_OF_A_LARGE_NETWORK
     burn_in = int((_BURN_IN if whole else _BURN_IN_WITH_BATCHES) * epochs * batches)
+    if method == "sghmc":
+        least = min(_WARMINGS / burn_in, _MOST_FRICTION)
+        settings["friction"] = max(_FRICTION if whole else _FRICTION_WITH_BATCHES, least)
     return settings | {"pace": "brisk", "burn_in": burn_in, "max_draws": math.ceil(draws / chains)}
 
 

@@ -15,6 +15,7 @@ from dither.tables._columns import kind_of
 from dither.tables._limits import MOST_ENCODED_VALUES, check_size
 from dither.tables._names import as_text, listed, matching_columns, nearest_column, quoted
 
+KNOWN, BLANK, NEW = 0, 1, 2
 _WHY_DROPPED = {
     "identifier": "dropped: an identifier",
     "text": "dropped: free text",
@@ -31,6 +32,10 @@ class Encoded:
     dense: np.ndarray  # The inputs that are not of categories,
     places: np.ndarray  # and where they go among all.
     categories: list[tuple[slice, np.ndarray]]  # The span of each, and the input that is on in each row.
+    levels: dict[str, np.ndarray]  # The `OneHot.places` of each.
+    unknown: dict[
+        str, np.ndarray
+    ]  # KNOWN, BLANK or NEW for each row, in the columns that have any of those two.
     unseen: np.ndarray  # For each row, whether it has a category that training did not.
     notes: list[str]
 
@@ -128,19 +133,24 @@ class Encoder:
         _check_encoded_size(len(frame), len(inputs))
         places = self._places(frame)
         dense = np.zeros((len(frame), len(inputs)), dtype=np.float32)
-        unseen, notes, categories = np.zeros(len(frame), dtype=bool), [], []
+        unseen, notes, categories, unknown = np.zeros(len(frame), dtype=bool), [], [], {}
+        levels = {one.name: np.zeros(0, np.int32) for one in self.columns if isinstance(one.coding, OneHot)}
         for column in self.columns:
             if column.coding and len(frame):
                 cells = frame.iloc[:, places[column.name]]
                 if isinstance(column.coding, OneHot):
-                    slots, findings = column.coding.slots(cells, self.na)
-                    categories.append((column.span, slots))
+                    levels[column.name], findings = column.coding.places(cells, self.na)
+                    categories.append(
+                        (column.span, column.coding.slots(levels[column.name]).astype(np.int16))
+                    )
                 else:
                     out = dense[:, np.searchsorted(inputs, column.start) :][:, : column.coding.width]
                     findings = column.coding.write(cells, column.kind, self.na, out)
                 unseen |= findings.unseen
                 notes += findings.notes
-        return Encoded(self.width, dense, inputs, categories, unseen, notes)
+                if np.any(states := NEW * findings.unseen + BLANK * findings.newly_missing):
+                    unknown[column.name] = np.asarray(states, np.int8)
+        return Encoded(self.width, dense, inputs, categories, levels, unknown, unseen, notes)
 
     def describe(self) -> dict[str, Any]:
         """Plain JSON data, from which `from_description` makes an equal encoder."""

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dither import _random
 from dither.posterior import _file
 from dither.posterior._posterior import Posterior
 from dither.tables import _model
 from dither.tables._features import Features, softened
+from dither.tables._stand_ins import Rows, StandIns
 
 _MEAN_FIELD_DRAWS = 256
 # A multiple of every usual tile of a matrix product, so that no row falls in a remainder.
@@ -45,30 +47,40 @@ class Stack:
         self.outputs_a_row = len(self.shares) * self._widths[-1]
 
     @torch.no_grad()
-    def outputs(self, x: Tensor) -> Tensor:
+    def outputs(self, rows: Rows, stand_ins: StandIns | None = None) -> Tensor:
         """Shape (draws, rows, outputs)."""
-        draws, x = len(self.shares), self._features(x)
+        x, unknown = rows
+        result = x.new_empty(len(self.shares), self._widths[-1], len(x))
+        unsure = torch.zeros(len(x), dtype=torch.bool) if unknown is None else unknown.any(1)
+        for block in (~unsure).nonzero()[:, 0].split(BLOCK_ROWS):
+            shared = _as_block(self._features(x[block]))
+            for draws in self._groups:
+                result[draws, :, block] = self._run(shared, draws)[..., : len(block)]
+        if unknown is not None and stand_ins is not None and unsure.any():
+            for block in unsure.nonzero()[:, 0].split(BLOCK_ROWS):
+                fill = stand_ins.filler(Rows(x[block], unknown[block]))
+                for draws in self._groups:
+                    filled = fill(torch.arange(len(self.shares))[draws])
+                    own = _as_block(self._features(filled.flatten(0, 1)).unflatten(0, filled.shape[:2]))
+                    result[draws, :, block] = self._run(own, draws)[..., : len(block)]
+        return result.mT
+
+    @property
+    def _groups(self) -> list[slice]:
         together = max(_BLOCK_VALUES // (BLOCK_ROWS * max(self._widths)), 1) * torch.get_num_threads()
-        padded = nn.functional.pad(x, (0, 0, 0, -len(x) % BLOCK_ROWS))
-        blocks = padded.reshape(-1, BLOCK_ROWS, x.shape[1]).mT.contiguous()
-        result = x.new_empty(draws, self._widths[-1], len(blocks), BLOCK_ROWS)
-        for first in range(0, draws, together):
-            group = slice(first, first + together)
-            steps = [
-                functools.partial(torch.baddbmm, layer[1][group], layer[0][group])
-                if isinstance(layer, tuple)
-                else layer.forward
-                for layer in self._layers
-            ]
-            inputs = blocks[:, None].expand(-1, len(result[group]), -1, -1)
-            for values, out in zip(inputs, result[group].unbind(2), strict=True):
-                for step in steps:
-                    values = step(values)
-                out.copy_(values)
-        return result.flatten(2)[..., : len(x)].mT
+        return [slice(first, first + together) for first in range(0, len(self.shares), together)]
+
+    def _run(self, block: Tensor, draws: slice) -> Tensor:
+        values = block.expand(len(self.shares[draws]), -1, -1)
+        for layer in self._layers:
+            if isinstance(layer, tuple):
+                values = torch.baddbmm(layer[1][draws], layer[0][draws], values)
+            else:
+                values = layer.forward(values)
+        return values
 
     @torch.no_grad()
-    def outputs_after_swaps(self, x: Tensor, donors: Tensor, spans: Sequence[slice]) -> Iterator[Tensor]:
+    def outputs_after_swaps(self, x: Tensor, donors: Tensor, spans: Sequence[Tensor]) -> Iterator[Tensor]:
         """For each span, the outputs when those inputs come from `donors`.
 
         Only the span's part of the first layer is redone, so the cost is linear in a table's width.
@@ -79,12 +91,20 @@ class Stack:
         features, columns = self._features, x.shape[1]
         unchanged = weight[..., :columns] @ features.columns(x).T + bias
         changes, contrasts = (features.columns(donors) - features.columns(x)).T, features.raw_contrasts(x)
+        stepped = torch.tensor(features.stepped, dtype=torch.int64)
+        own_steps, other_steps = features.steps(x), features.steps(donors)
         for span in spans:
             moved = contrasts + (donors[:, span] - x[:, span]).double() @ features.contrasts[span]
-            values = unchanged + weight[..., span] @ changes[span] + weight[..., columns:] @ softened(moved).T
+            steps = torch.where(torch.isin(stepped, span), other_steps, own_steps)
+            derived = torch.cat([softened(moved), steps], 1)
+            values = unchanged + weight[..., span] @ changes[span] + weight[..., columns:] @ derived.T
             for layer in others:
                 values = layer[0] @ values + layer[1] if isinstance(layer, tuple) else layer.forward(values)
             yield values.mT
+
+
+def _as_block(x: Tensor) -> Tensor:
+    return nn.functional.pad(x, (0, 0, 0, BLOCK_ROWS - x.shape[-2])).mT.contiguous()
 
 
 class Ensemble:
@@ -92,6 +112,10 @@ class Ensemble:
 
     def __init__(self, posterior: Posterior, features: Features) -> None:
         self.posterior, self.features = posterior, features
+
+    @property
+    def likelihood_name(self) -> str:
+        return (_file.describe_likelihood(self.posterior._likelihood) or {})["name"]
 
     def stack(self, draws: int | None = None) -> Stack:
         return self._whole if draws is None else Stack(self.posterior, self.features, draws)
@@ -112,7 +136,7 @@ class Ensemble:
     @classmethod
     def from_description(cls, tree: dict[str, Any], path: Any) -> "Ensemble":
         # A new layer draws its first weights from the global generator.
-        with torch.random.fork_rng(devices=[]):
+        with _random.DrawingFrom(_random.generator(0)):
             network = _model.make_network(**tree["network"])
         return cls(
             Posterior(*_file.rebuild(tree, path, network, None, None), tree["record"]),

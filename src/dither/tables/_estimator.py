@@ -19,12 +19,17 @@ from dither import _checks
 from dither.errors import DitherWarning, InputError
 from dither.posterior import _archive
 from dither.tables import _importance, _model, _new_categories
+from dither.tables._design import Design
 from dither.tables._encoding import Encoded, Encoder
 from dither.tables._ensemble import BLOCK_ROWS, Ensemble, Stack
 from dither.tables._familiarity import Familiarity
 from dither.tables._features import Features
 from dither.tables._inputs import as_frame, lined_up
-from dither.tables._targets import Targets, read_targets
+from dither.tables._names import quoted
+from dither.tables._row_facts import as_counts, read_exposure, read_groups, read_weights
+from dither.tables._stand_ins import Rows
+from dither.tables._steps import find_steps
+from dither.tables._targets import Posed, Targets, read_targets
 
 # Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
 _BATCH_OUTPUTS, _MOST_OUTPUTS = 2**21, 2**28
@@ -44,37 +49,46 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
     progress: bool
     random_state: Any
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Reads the columns of `X`, samples the network's posterior, and calibrates `unfamiliar`."""
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any, exposure: Any = None) -> Self:
         settings, na = self._training_settings(), _missing_codes(self.na)
         rate = _checks.number("false_alarm_rate", self.false_alarm_rate, above=0, below=1)
         random = _generator(self.random_state)
         frame = as_frame(X)
-        if len(frame) < 2:
-            raise InputError(f"X has {len(frame)} sample(s), and a fit needs at least 2 rows.")
-        targets = read_targets(y, len(frame))
-        meaning, problems = self._pose(targets, random)
+        _check_rows(len(frame))
+        targets, weights = read_targets(y, len(frame)), read_weights(sample_weight, len(frame))
+        groups, exposure = read_groups(groups, len(frame)), read_exposure(exposure, len(frame))
+        if not (kept := weights > 0).all():
+            _check_rows(int(kept.sum()), " with a weight above zero")
+            frame, targets, weights = frame.iloc[kept], targets.of_rows(kept), weights[kept]
+            groups = None if groups is None else read_groups(groups[kept], len(frame))
+            exposure = None if exposure is None else exposure[kept]
         encoder = Encoder.fit(frame, na=na)
-        x = torch.from_numpy(encoder.transform(frame).values)
-        features = Features.fit(x)
+        encoded = encoder.transform(frame)
+        columns = torch.from_numpy(encoded.values)
+        posed = self._pose(targets, columns, as_counts(weights, columns.numpy()), exposure, random)
+        design, x = Design.fit(encoder, encoded, posed.guide, posed.weights, groups, random)
+        stepped, cuts = find_steps(x.numpy(), posed.guide, posed.weights, random)
+        features = dataclasses.replace(Features.fit(x), stepped=stepped, cuts=cuts)
+        seen = features(x)
         ensembles = [
             Ensemble(
-                _model.train(features(x), **problem, **settings, seed=int(random.integers(2**31))), features
+                _model.train(seen, posed.weights, **one, **settings, seed=int(random.integers(2**31))),
+                features,
             )
-            for problem in problems
+            for one in posed.problems
         ]
-        spans = [column.span if column.used else None for column in encoder.columns]
-        importances = [self._importances(ensemble, x, spans, random) for ensemble in ensembles]
-        familiarity = Familiarity.fit(x, rate, random).with_categories(
+        importances = [self._importances(ensemble, x, design.inputs, random) for ensemble in ensembles]
+        familiarity = Familiarity.fit(columns, rate, random).with_categories(
             *_new_categories.survey(encoder, frame, rate)
         )
-        familiarity = familiarity.with_dates(x, [one.start for one in encoder.columns if one.kind == "date"])
+        dates = [one.start for one in encoder.columns if one.kind == "date"]
+        familiarity = familiarity.with_dates(columns, dates)
         # Nothing is kept until all has worked, so that a failed fit leaves an earlier one whole.
-        self._adopt(encoder, ensembles, familiarity, np.mean(importances, axis=0), meaning)
+        self._adopt(design, ensembles, familiarity, np.mean(importances, axis=0), posed.meaning)
         self._adopt_names(all(isinstance(name, str) for name in frame.columns), targets.names)
         self._about: dict[str, Any] = {}
-        for doubt in self._doubts(targets):
-            warnings.warn(doubt, DitherWarning, stacklevel=2)
+        for doubt in [*posed.doubts, *self._doubts(targets)]:
+            warnings.warn(doubt, DitherWarning, stacklevel=3)
         return self
 
     def predict_distribution(self, X: Any, draws: int | None = None) -> Any:
@@ -82,14 +96,18 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
         It holds every draw of every row. `draws` takes fewer than all, evenly from the run.
         """
-        x = self._encode(X)
+        return self._whole_distribution(self._encode(X), draws)
+
+    def _whole_distribution(self, x: Encoded, draws: int | None, exposure: Any = None) -> Any:
         stacks = self._stacks(None if draws is None else _checks.count("draws", draws))
         if len(x) > (most := _MOST_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)):
             raise InputError(
                 f"The distribution of {len(x):,} rows under {len(stacks[0].shares)} draws would take too "
                 f"much memory. Pass at most {most:,} rows at a time, or fewer draws=."
             )
-        return self._distribution_of(stacks, x.values)
+        return self._distribution_of(
+            stacks, self._design.rows(x, slice(None)), read_exposure(exposure, len(x))
+        )
 
     def unfamiliar(self, X: Any) -> np.ndarray:
         """True for each row that is unlike the training data, or has a surprising new category.
@@ -124,8 +142,14 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         return tags
 
     @abc.abstractmethod
-    def _pose(self, targets: Targets, random: np.random.Generator) -> tuple[Any, list[dict[str, Any]]]:
-        """What y means, for `_adopt_meaning`; and for each network, the arguments of `train` about y."""
+    def _pose(
+        self,
+        targets: Targets,
+        x: Tensor,
+        weights: np.ndarray,
+        exposure: np.ndarray | None,
+        random: np.random.Generator,
+    ) -> Posed: ...
 
     @abc.abstractmethod
     def _adopt_meaning(self, meaning: Any) -> None: ...
@@ -134,37 +158,44 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
     def _describe_meaning(self) -> Any: ...
 
     @abc.abstractmethod
-    def _distribution(self, stacks: list[Stack], outputs: list[Tensor]) -> Any: ...
+    def _distribution(
+        self, stacks: list[Stack], outputs: list[Tensor], exposure: np.ndarray | None
+    ) -> Any: ...
 
     @abc.abstractmethod
     def _expected(self, stack: Stack, outputs: Tensor) -> Tensor:
         """The point prediction by which importance is measured."""
 
-    def _in_batches(self, X: Any) -> Iterator[tuple[slice, Any, np.ndarray]]:
+    def _in_batches(self, X: Any, exposure: Any = None) -> Iterator[tuple[slice, Any, np.ndarray]]:
         """The rows, their distribution and their `unfamiliar` flags, in bounded memory."""
         x = X if isinstance(X, Encoded) else self._encode(X)
-        return ((rows, found, self._unfamiliar(x, rows)) for rows, found in self._distributions(x))
+        return ((rows, found, self._unfamiliar(x, rows)) for rows, found in self._distributions(x, exposure))
 
     def _unfamiliar(self, x: Encoded, rows: slice) -> np.ndarray:
         return self._familiarity.unfamiliar(torch.from_numpy(x.rows(rows))) | x.unseen[rows]
 
-    def _distribution_of(self, stacks: list[Stack], values: np.ndarray) -> Any:
-        return self._distribution(stacks, [stack.outputs(torch.from_numpy(values)) for stack in stacks])
+    def _distribution_of(self, stacks: list[Stack], rows: Rows, exposure: np.ndarray | None = None) -> Any:
+        return self._distribution(
+            stacks, [stack.outputs(rows, self._design.stand_ins) for stack in stacks], exposure
+        )
 
-    def _distributions(self, x: Encoded) -> Iterator[tuple[slice, Any]]:
-        stacks = self._stacks(None)
+    def _distributions(self, x: Encoded, exposure: Any = None) -> Iterator[tuple[slice, Any]]:
+        stacks, exposure = self._stacks(None), read_exposure(exposure, len(x))
         size = _BATCH_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)
         size = min(max(size, 1), _most_batch_rows(x))
         # The networks run on whole blocks, even if a block has too many classes for one distribution.
         run = max(size // BLOCK_ROWS, 1) * BLOCK_ROWS
         # An empty table still gives one batch, from which the results take their shape.
         for start in range(0, max(len(x), 1), run):
-            values = torch.from_numpy(x.rows(slice(start, start + run)))
-            outputs = [stack.outputs(values) for stack in stacks]
+            inputs = self._design.rows(x, slice(start, start + run))
+            outputs = [stack.outputs(inputs, self._design.stand_ins) for stack in stacks]
             first = start
             for parts in zip(*(one.split(size, dim=1) for one in outputs), strict=True):
                 rows = slice(first, first + parts[0].shape[1])
-                yield rows, self._distribution(stacks, list(parts))
+                yield (
+                    rows,
+                    self._distribution(stacks, list(parts), None if exposure is None else exposure[rows]),
+                )
                 first = rows.stop
 
     def _stacks(self, draws: int | None) -> list[Stack]:
@@ -214,6 +245,11 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         if not any(column.used for column in self._encoder.columns):
             yield "No column of X can be used, so every row gets the same prediction. Check the columns."
             return
+        if dropped := [
+            f"{quoted(one.name)} ({one.reading})" for one in self._encoder.columns if not one.used
+        ]:
+            more = f" and {len(dropped) - 5:,} more" if len(dropped) > 5 else ""
+            yield f"The model does not use {', '.join(dropped[:5])}{more}."
         for index, ensemble in enumerate(self._ensembles):
             which = f" (Target column {index}.)" if len(self._ensembles) > 1 else ""
             for warning in [] if constant else ensemble.posterior.diagnose().warnings:
@@ -223,17 +259,18 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
 
     def _adopt(
         self,
-        encoder: Encoder,
+        design: Design,
         ensembles: list[Ensemble],
         familiarity: Familiarity,
         importances: np.ndarray,
         meaning: Any,
     ) -> None:
-        self._encoder, self._ensembles, self._familiarity = encoder, ensembles, familiarity
+        self._design, self._ensembles, self._familiarity = design, ensembles, familiarity
+        self._encoder = design.encoder
         self._adopt_meaning(meaning)
         self.feature_importances_ = importances
         self.false_alarm_rate_ = familiarity.false_alarm_rate
-        self.n_features_in_ = len(encoder.columns)
+        self.n_features_in_ = len(design.encoder.columns)
 
     def _adopt_names(self, named_columns: bool, target_names: list[str] | None) -> None:
         self.target_names_ = target_names
@@ -248,6 +285,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             "task": self._task,
             "parameters": json.dumps(self.get_params(), default=_plain_parameter),
             "encoder": json.dumps(self._encoder.describe()),
+            "design": self._design.describe(),
             "about": json.dumps(self._about),
             "named_columns": hasattr(self, "feature_names_in_"),
             "target_names": self.target_names_,
@@ -256,6 +294,11 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             "familiarity": self._familiarity.describe(),
             "importances": self.feature_importances_.tolist(),
         }
+
+
+def _check_rows(count: int, which: str = "") -> None:
+    if count < 2:
+        raise InputError(f"X has {count} sample(s){which}, and a fit needs at least 2 rows.")
 
 
 def _most_batch_rows(x: Encoded) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dither.errors import FileError
 from dither.tables._classifier import BayesianClassifier
+from dither.tables._design import Design
 from dither.tables._encoding import Encoder
 from dither.tables._ensemble import Ensemble
 from dither.tables._estimator import Estimator
@@ -23,7 +24,9 @@ def rebuild(tree: Any, path: Any) -> Estimator:
             **{name: tuple(value) if isinstance(value, list) else value for name, value in parameters.items()}
         )
         estimator._adopt(
-            Encoder.from_description(json.loads(tree["encoder"])),
+            Design.from_description(
+                Encoder.from_description(json.loads(tree["encoder"])), tree.get("design", {})
+            ),
             [Ensemble.from_description(network, path) for network in tree["networks"]],
             Familiarity.from_description(tree["familiarity"]),
             np.array(tree["importances"], dtype=np.float64),

@@ -1,5 +1,6 @@
 """Scores a fitted estimator, and its baselines, on rows whose target is known."""
 
+import dataclasses
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from dither.tables import _baselines
 from dither.tables._columns import known_labels
 from dither.tables._encoding import Encoded
 from dither.tables._names import as_text, counted, label_key, listed, quoted
+from dither.tables._roles import RowFacts, roles_in, rows_that_count
 from dither.tables._scores import LEVELS, UNSEEN, Forecast, Labels, Numbers, sample_crps
 from dither.tables._task import read_target
 from dither.tables._truth import Truth
@@ -72,19 +74,35 @@ class Evaluation:
         return result | {"baselines": scores}
 
 
-def evaluate(
-    model: Any, inputs: pd.DataFrame, column: pd.Series, groups: np.ndarray | None = None
-) -> Evaluation:
-    """`column` is the target as the file has it. Rows where it is missing are counted and skipped."""
+def evaluate_table(model: Any, inputs: pd.DataFrame, column: pd.Series) -> Evaluation:
+    """`inputs` also has the columns that gave the model's study its weights, exposure and groups."""
+    wanted, na, notes = model._about.get("roles", {}), model._encoder.na, []
+    roles = roles_in(inputs, wanted)
+    if "exposure" in wanted.keys() - roles:
+        raise InputError(
+            f"The model predicts for a given exposure, and the table lacks that column, "
+            f"{quoted(wanted['exposure'])}. Add it."
+        )
+    if "weight" in wanted.keys() - roles:
+        notes.append(f"The table has no column {quoted(wanted['weight'])}, so every row counts the same.")
+    counting, skipping = rows_that_count(inputs, roles, na)
+    present = read_target(column, model._task, na).present
+    if not (kept := counting & present).any():
+        raise InputError(f"No row has a value for the target {quoted(column.name)}, so none can be scored.")
+    if skipped := int((counting & ~present).sum()):
+        notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(column.name)}.")
+    if not kept.all():
+        inputs, column = inputs[kept], column[kept]
+    found = evaluate(model, inputs, column, RowFacts.read(inputs, roles, na))
+    return dataclasses.replace(found, skipped=skipped, notes=[*skipping, *notes, *found.notes])
+
+
+def evaluate(model: Any, inputs: pd.DataFrame, column: pd.Series, facts: RowFacts) -> Evaluation:
+    """`column` is the target as the file has it, with a value in every row."""
     classes = [as_text(label) for label in model.classes_] if hasattr(model, "classes_") else None
     target = read_target(column, model._task, model._encoder.na)
-    if not target.present.any():
-        raise InputError(f"No row has a value for the target {quoted(column.name)}, so none can be scored.")
-    actual, notes = target.values[target.present], []
+    actual, notes = target.values, []
     unseen: dict[str, int] = {}
-    if skipped := len(column) - len(actual):
-        notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(column.name)}.")
-        inputs = inputs[target.present]
     if classes is not None and target.classes is not None:
         actual, unseen = _renumbered(actual, target.classes, classes)
     if classes is not None and sum(unseen.values()) == len(actual):
@@ -97,7 +115,7 @@ def evaluate(
             f"The model never met the class{'es' * (len(unseen) > 1)} {listed(unseen)} "
             f"({counted(sum(unseen.values()), 'row')}). That counts as wrong, and is left out of the NLL."
         )
-    truth = Truth.of(actual, groups=None if groups is None else groups[target.present])
+    truth = Truth.of(actual, facts.sample_weight, facts.groups)
     baselines = model._about.get("baselines")
     if baselines is None:
         notes.append(
@@ -114,14 +132,19 @@ def evaluate(
         for name, one in baselines.items()
     }
     samples = min(max(_SAMPLES // len(truth), _FEWEST_SAMPLES), _MOST_SAMPLES)
-    for rows, distribution, unfamiliar in model._in_batches(encoded):
+    for rows, distribution, unfamiliar in model._in_batches(encoded, exposure=facts.exposure):
         flagged += int(unfamiliar.sum())
         if classes is None:
             parts[MODEL].append(_numbers(distribution, truth[rows], samples, seed=rows.start))
         else:
             parts[MODEL].append(Labels.of(truth[rows], distribution._log_mixture().numpy()))
         for name, baseline in baselines.items():
-            parts[name].append(_baselines.forecast(baseline, read[name], rows, truth[rows]))
+            parts[name].append(
+                _baselines.forecast(baseline, read[name], rows, truth[rows], facts.of(rows).exposure)
+            )
+    roles = model._about.get("roles", {})
+    if facts.sample_weight is not None:
+        notes.append(f"The scores are weighted by {quoted(roles['weight'])}.")
     return Evaluation(
         forecasts={name: type(batches[0]).joined(truth, batches) for name, batches in parts.items()},
         classes=classes,
@@ -129,9 +152,9 @@ def evaluate(
         unfamiliar=flagged / len(actual),
         false_alarm_rate=float(model.false_alarm_rate_),
         intervals=_intervals(model, encoded, actual) if classes is None else None,
-        skipped=skipped,
+        skipped=0,
         notes=notes,
-        roles=model._about.get("roles", {}),
+        roles=roles,
     )
 
 
@@ -160,7 +183,7 @@ def _numbers(distribution: Any, truth: Truth, samples: int, *, seed: int) -> Num
 
 def _intervals(model: Any, encoded: Encoded, actual: np.ndarray) -> Intervals:
     rows = np.sort(np.random.default_rng(0).permutation(len(actual))[:_SAMPLE_ROWS])
-    distribution = model._distribution_of(model._stacks(None), encoded.rows(rows))
+    distribution = model._distribution_of(model._stacks(None), model._design.rows(encoded, rows))
     fields = distribution.mean, *distribution.interval(0.9)
     columns = np.stack([actual[rows], *(field.flatten().numpy() for field in fields)])
     return Intervals(*columns[:, np.isfinite(columns).all(0)])

@@ -1,6 +1,6 @@
 """What a network sees of the encoded columns: long tails pulled in, and contrasts of collinear columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,23 +15,28 @@ _ROUNDING, _FAINT = 1e-10, 0.1
 _MOST_CONTRASTS, _MOST_COLUMNS = 32, 512
 # With fewer rows for each column, a direction can be faint by chance.
 _ROWS_A_COLUMN = 10
+_MOST_SHARED, _MOST_SHARING_ROWS = 16, 1000
 _KNEE = 3.0
 
 
 @dataclass(frozen=True)
 class Features:
-    """The encoded columns in their places, then the contrasts. All fields are saved in model files.
+    """The inputs in their places, then the contrasts, then the steps. All fields are saved in model files.
 
     A column in `tailed` becomes (asinh((x - median)/width) - mean)/std, by its column of `warp`.
 
     Where columns nearly repeat each other, what tells the rows apart lies in their small differences. A
-    network would need huge weights that cancel to see those, so each is given to it at unit scale.
+    network would need huge weights that cancel to see those, so each is given to it at unit scale. With too
+    few rows to find those, the contrasts are the directions that many columns share. A prior that expects few
+    inputs to matter would otherwise pick some noisy columns over their average.
     """
 
     tailed: Tensor
     warp: Tensor  # (4, tailed): median, width, mean and std
     center: Tensor
     contrasts: Tensor  # (columns, contrasts)
+    stepped: list[int] = field(default_factory=list)  # each step's column
+    cuts: list[float] = field(default_factory=list)
 
     @classmethod
     def fit(cls, x: Tensor) -> "Features":
@@ -49,18 +54,19 @@ class Features:
         spread = (warped - warped.mean(0)).square().mean(0).sqrt()
         warp = torch.stack([median[long], width[long], warped.mean(0), spread])
 
-        found = _faint_directions((values - values.mean(0)) / std) / std[:, None]
+        directions = _faint_directions if len(sample) >= _ROWS_A_COLUMN * len(std) else _shared_directions
+        found = directions((values - values.mean(0)) / std) / std[:, None]
         contrasts = found.new_zeros(x.shape[1], found.shape[1]).index_copy_(0, continuous, found)
         return cls(continuous[long], warp, sample.mean(0, dtype=torch.float64), contrasts)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = x.new_empty(len(x), x.shape[1] + self.contrasts.shape[1])
+        out = x.new_empty(len(x), x.shape[1] + self.contrasts.shape[1] + len(self.cuts))
         for rows, part in zip(x.split(_ROWS_AT_ONCE), out.split(_ROWS_AT_ONCE), strict=True):
-            part[:, : x.shape[1]], part[:, x.shape[1] :] = (
-                self.columns(rows),
-                softened(self.raw_contrasts(rows)),
-            )
+            torch.cat([self.columns(rows), softened(self.raw_contrasts(rows)), self.steps(rows)], 1, out=part)
         return out
+
+    def steps(self, x: Tensor) -> Tensor:
+        return (x[:, self.stepped] > x.new_tensor(self.cuts)).to(x.dtype) * 2 - 1
 
     def columns(self, x: Tensor) -> Tensor:
         median, width, mean, std = self.warp
@@ -82,10 +88,21 @@ def softened(contrasts: Tensor) -> Tensor:
     return (_KNEE * (contrasts / _KNEE).asinh()).float()
 
 
+def _shared_directions(standardised: Tensor) -> Tensor:
+    """The widest principal components, of those that independent columns would not give by chance."""
+    rows, columns = standardised.shape
+    variances, by_row = torch.linalg.eigh(
+        standardised[:_MOST_SHARING_ROWS] @ standardised[:_MOST_SHARING_ROWS].T
+    )
+    rows = len(variances)
+    wide = variances / rows > (1 + (columns / rows) ** 0.5) ** 2  # Marchenko and Pastur's edge
+    return (standardised[:rows].T @ by_row[:, wide] * rows**0.5 / variances[wide])[:, -_MOST_SHARED:]
+
+
 def _faint_directions(standardised: Tensor) -> Tensor:
     """As columns, each scaled so that the rows vary by 1 along it."""
     rows, columns = standardised.shape
-    if not 1 < columns <= min(rows / _ROWS_A_COLUMN, _MOST_COLUMNS):
+    if not 1 < columns <= _MOST_COLUMNS:
         return standardised.new_zeros(columns, 0)
     variances, directions = torch.linalg.eigh(standardised.T @ standardised / rows)
     faint = (variances > _ROUNDING) & (variances < _FAINT)

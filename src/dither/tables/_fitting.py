@@ -22,9 +22,7 @@ def trial(study: Study, settings: dict[str, Any]) -> Evaluation:
     # Any warning would be about a model that is thrown away.
     with warnings.catch_warnings(action="ignore", category=DitherWarning):
         model = fitted(study, settings, ~held_out)
-        return evaluate(
-            model, study.settled[held_out], _target(study, held_out), _part(study.groups, held_out)
-        )
+        return evaluate(model, study.settled[held_out], _target(study, held_out), study.facts.of(held_out))
 
 
 def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = None) -> Any:
@@ -35,11 +33,13 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
     settled, y, classes = study.settled.iloc[rows], study.y[rows], 0
     # The model that is kept learns from the cells as written how later files may spell them.
     inputs = study.inputs if part is None else settled
-    model.set_params(na=study.na, **known).fit(inputs, _target(study, rows))
+    facts = study.facts.of(rows)
+    given = {name: values for name, values in facts._asdict().items() if values is not None}
+    model.set_params(na=study.na, **known).fit(inputs, _target(study, rows), **given)
     if study.classes is not None:
         # The earliest rows need not have every class.
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
-    truth = Truth.of(y, groups=_part(study.groups, rows))
+    truth = Truth.of(y, facts.sample_weight, facts.groups).per_unit(facts.exposure)
     model._about["roles"] = study.roles
     model._about["conventions"] = study.conventions
     model._about["baselines"] = {
@@ -47,10 +47,6 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
         CONSTANT: _baselines.constant(truth, classes),
     }
     return model
-
-
-def _part(values: np.ndarray | None, rows: np.ndarray | slice) -> np.ndarray | None:
-    return None if values is None else values[rows]
 
 
 def _target(study: Study, rows: np.ndarray | slice) -> pd.Series:

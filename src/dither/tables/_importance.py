@@ -1,7 +1,6 @@
 """Which input columns the predictions depend on."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -18,14 +17,14 @@ def importances(
     stack: Stack,
     expected: Callable[[Tensor], Tensor],
     x: Tensor,
-    spans: Sequence[Any],
+    spans: Sequence[Tensor],
     random: np.random.Generator,
 ) -> np.ndarray:
     """The mean squared change in `expected(outputs)` when a column takes another row's value.
 
-    That is the column's total Sobol index, scaled to add up to 1. A span of None is an unused column.
+    That is the column's total Sobol index, scaled to add up to 1. An unused column has an empty span.
     """
-    used = [index for index, span in enumerate(spans) if span is not None]
+    used = [index for index, span in enumerate(spans) if len(span)]
     changes = np.zeros(len(spans))
     if not used:
         return changes
@@ -33,7 +32,7 @@ def importances(
     # Few rows are each used several times, with other partners.
     rows = np.resize(random.choice(len(x), min(count, len(x)), replace=False), count)
     partners = (rows + random.integers(1, len(x), count)) % len(x)
-    swaps = stack.outputs_after_swaps(x[rows], x[partners], [slice(0), *(spans[index] for index in used)])
+    swaps = stack.outputs_after_swaps(x[rows], x[partners], [spans[0][:0], *(spans[index] for index in used)])
     before = expected(next(swaps))
     changes[used] = [
         float((expected(outputs) - before).square().nan_to_num(0, 0).mean()) for outputs in swaps

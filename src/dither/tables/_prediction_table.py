@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dither.errors import InputError
 from dither.tables._names import as_text, counted, quoted
+from dither.tables._roles import read_amounts, roles_in
 from dither.tables._writing import flag_cells, header_line, lines, number_cells, text_cells
 
 _Columns = list[tuple[str, pa.Array]]
@@ -30,10 +31,17 @@ class PredictionTable:
         self._model, self._kept = model, frame[list(keep)]
         self._level, self._quantiles, self._above = level, quantiles, above
         self._inputs, self.notes = model_inputs(model, frame, spare=keep)
-        self.unfamiliar = 0
+        self.unfamiliar, self._exposure = 0, None
+        if name := model._about.get("roles", {}).get("exposure"):
+            if found := roles_in(frame, {"exposure": name}):
+                self._exposure = read_amounts(frame[found["exposure"]], "exposure", model._encoder.na)
+            else:
+                self.notes.append(
+                    f"The table has no column {quoted(name)}, so the predictions are for one unit of it."
+                )
 
     def __iter__(self) -> Iterator[bytes]:
-        for rows, distribution, unfamiliar in self._model._in_batches(self._inputs):
+        for rows, distribution, unfamiliar in self._model._in_batches(self._inputs, exposure=self._exposure):
             self.unfamiliar += int(unfamiliar.sum())
             names, cells = zip(
                 *self._columns(distribution), ("unfamiliar", flag_cells(unfamiliar)), strict=True

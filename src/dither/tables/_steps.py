@@ -1,19 +1,20 @@
 """Finds the thresholds at which a target jumps, which a smooth network is slow to learn.
 
-A small forest proposes them. One is kept if, among the rows that the trees split there, a step explains clearly
+A small forest proposes them. One is kept if, among the rows that the trees split there, a step explains
 more than a cubic does. Steps along a smooth slope would only be a rough short cut for the network.
 """
 
 import collections
 import math
-import os
 from typing import Any
 
 import numpy as np
 
 _MOST_ROWS, _MOST_VALUES, _BINS = 30_000, 1_000_000, 256
 _TREES, _LEAF_ROWS, _DEGREE = 8, 3, 3
-_MOST_STEPS = 64
+_MOST_STEPS, _FEWEST_TREES = 64, 2
+# Labels often come from rules. Numbers more often follow a smooth law, where a false step costs accuracy.
+_EVIDENCE_FOR_LABELS, _EVIDENCE_FOR_NUMBERS = 5, 12
 
 
 def find_steps(
@@ -40,10 +41,11 @@ def find_steps(
     evidence = {
         (column, at): sum(_jump(binned[reached, column], at, y[reached]) for _, reached in uses) / _TREES
         for (column, at), uses in splits.items()
-        if len({number for number, _ in uses}) >= float(os.environ.get("AG", 0.25)) * _TREES
+        if len({number for number, _ in uses}) >= _FEWEST_TREES
     }
     ranked = collections.Counter(evidence).most_common(_MOST_STEPS)
-    kept = [cut for cut, statistic in ranked if statistic > float(os.environ.get("SG", 15))]
+    least = _EVIDENCE_FOR_LABELS if len(np.unique(y[:, 0])) <= 2 else _EVIDENCE_FOR_NUMBERS
+    kept = [cut for cut, statistic in ranked if statistic > least]
     return [column for column, _ in kept], [float(edges[column][at]) for column, at in kept]
 
 

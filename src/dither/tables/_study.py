@@ -12,9 +12,10 @@ from dither.tables import _holdout
 from dither.tables._cells import cell_at
 from dither.tables._columns import as_dates, kind_of, read_dates, read_numbers
 from dither.tables._encoding import Encoder
-from dither.tables._groups import group_numbers, likely_group
+from dither.tables._groups import likely_group
 from dither.tables._names import as_argument, counted, find_column, listed, quoted
 from dither.tables._reading import Table
+from dither.tables._roles import AMOUNTS, RowFacts, rows_that_count
 from dither.tables._suspicions import leaks, missing_codes, wild_target
 from dither.tables._task import Target, check_learnable, choose_task, read_target
 
@@ -39,7 +40,7 @@ class Study:
     split: str  # Which rows those are, in words.
     caveats: list[str]  # What scores on those rows do not tell.
     roles: dict[str, str]  # The column that each option such as --group named, by the option.
-    groups: np.ndarray | None
+    facts: RowFacts
     notes: list[str]
     warnings: list[str]
 
@@ -66,6 +67,8 @@ def prepare(
     drop: Sequence[str] = (),
     time: str | None = None,
     group: str | None = None,
+    weight: str | None = None,
+    exposure: str | None = None,
     na: Sequence[str] = (),
     task: str | None = None,
     likelihood: str = "auto",
@@ -73,39 +76,44 @@ def prepare(
 ) -> Study:
     frame, notes = table.frame, list(table.notes)
     target = find_column(frame.columns, target)
-    named = {"time": time, "group": group}
-    roles = {role: find_column(frame.columns, name) for role, name in named.items() if name is not None}
+    roles = _roles(frame, target, {"time": time, "group": group, "weight": weight, "exposure": exposure})
     if target in drop:
         raise InputError(f"{quoted(target)} is the target, so it cannot be dropped. Take it out of --drop.")
-    for role, name in roles.items():
-        if name == target:
-            raise InputError(
-                f"{quoted(target)} is the target, so it cannot also be --{role}. Name another column."
-            )
-    if not set(frame.columns) - {target, *drop}:
+    set_aside = {target: "the target"} | {roles[role]: f"the {role}" for role in AMOUNTS if role in roles}
+    if not set(frame.columns) - {*set_aside, *drop}:
         raise InputError(f"There is no column besides the target {quoted(target)} to predict it from.")
 
-    task, why = _task(frame[target], task, likelihood, na)
+    counting, skipping = rows_that_count(frame, roles, na)
+    frame, notes = frame[counting] if skipping else frame, notes + skipping
+    task, why = _task(frame[target], task, likelihood, "exposure" in roles, na)
     found = read_target(frame[target], task, na)
     check_learnable(found, target)
     if likelihood == "negative_binomial":
-        _check_counts(frame[target], found)
+        _check_targets(
+            frame[target],
+            found,
+            found.values % 1 != 0,
+            "counts are whole numbers",
+            "use another --likelihood",
+        )
+    if "exposure" in roles:
+        _check_targets(
+            frame[target], found, False, "what grows with an exposure runs", "leave out --exposure"
+        )
     if skipped := int((~found.present).sum()):
         notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(target)}.")
         frame = frame[found.present]
-    y, inputs = found.values[found.present], frame.drop(columns=[target, *drop])
-    groups = None
-    if (group := roles.get("group")) is not None:
-        groups = group_numbers(frame[group], na)
-        # Patient 7 is not between patients 6 and 8.
-        if group in inputs and kind_of(inputs[group], na=na) == "number":
-            inputs = inputs.astype({group: "category"})
+    y, inputs = found.values[found.present], frame.drop(columns=[*set_aside, *drop])
+    facts = RowFacts.read(frame, roles, na)
+    # Patient 7 is not between patients 6 and 8.
+    if (group := roles.get("group", "")) in inputs and kind_of(inputs[group], na=na) == "number":
+        inputs = inputs.astype({group: "category"})
 
     columns = Encoder.fit(inputs, na=na).columns
     if not any(column.used for column in columns):
         reasons = "; ".join(f"{quoted(column.name)} was {column.reading}" for column in columns[:5])
         raise InputError(f"No column is left to predict {quoted(target)} from: {reasons}.")
-    readings = dict.fromkeys(frame.columns, "dropped: as asked") | {target: "the target"}
+    readings = dict.fromkeys(frame.columns, "dropped: as asked") | set_aside
     readings |= {column.name: column.reading for column in columns}
     kinds = {column.name: column.kind for column in columns if column.used}
     warnings = [
@@ -114,7 +122,7 @@ def prepare(
         *missing_codes(frame[[*kinds, target]], na=na),
         *(wild_target(frame[target], y) if found.classes is None else _rare_classes(y, found.classes)),
     ]  # fmt: skip
-    held_out, split = _hold_out(frame, y, found.classes, roles, groups, na, seed)
+    held_out, split = _hold_out(frame, y, found.classes, roles, facts.groups, na, seed)
     return Study(
         target=target,
         task=task,
@@ -128,28 +136,44 @@ def prepare(
         kinds=kinds,
         held_out=held_out,
         split=split,
-        caveats=[] if {"time", "group"} & set(roles) else _caveats(frame.drop(columns=target), na),
+        caveats=[] if {"time", "group"} & set(roles) else _caveats(frame.drop(columns=list(set_aside)), na),
         roles=roles,
-        groups=groups,
+        facts=facts,
         notes=notes,
         warnings=warnings,
     )
 
 
-def _task(column: pd.Series, task: str | None, likelihood: str, na: Sequence[str]) -> tuple[str, str]:
-    if likelihood == "auto":
+def _roles(frame: pd.DataFrame, target: str, named: dict[str, str | None]) -> dict[str, str]:
+    roles = {role: find_column(frame.columns, name) for role, name in named.items() if name is not None}
+    taken = {target: "the target"}
+    for role, name in roles.items():
+        if name in taken:
+            raise InputError(
+                f"{quoted(name)} is {taken[name]}, so it cannot also be --{role}. Name another column."
+            )
+        taken[name] = f"the --{role} column"
+    return roles
+
+
+def _task(
+    column: pd.Series, task: str | None, likelihood: str, exposed: bool, na: Sequence[str]
+) -> tuple[str, str]:
+    if likelihood == "auto" and not exposed:
         return choose_task(column, na) if task is None else (task, "as --task says")
+    option = "--exposure" if exposed else f"--likelihood {likelihood}"
     if task == "classification":
-        raise InputError(f"--likelihood {likelihood} is for regression. Leave it out with --task {task}.")
-    return "regression", f"because --likelihood is {likelihood}"
+        raise InputError(f"{option} is for regression. Leave it out with --task {task}.")
+    return "regression", f"because of {option}"
 
 
-def _check_counts(column: pd.Series, target: Target) -> None:
-    wrong = target.present & ((target.values < 0) | (target.values % 1 != 0))
-    if wrong.any():
+def _check_targets(
+    column: pd.Series, target: Target, unfit: np.ndarray | bool, rule: str, remedy: str
+) -> None:
+    """Refuses a target that is negative, or otherwise `unfit`."""
+    if (wrong := target.present & ((target.values < 0) | unfit)).any():
         raise InputError(
-            f"{cell_at(column, int(wrong.argmax()))}, but counts are whole numbers from 0 up. Correct the "
-            "cell, or use another --likelihood."
+            f"{cell_at(column, int(wrong.argmax()))}, but {rule} from 0 up. Correct the cell, or {remedy}."
         )
 
 

@@ -1,7 +1,8 @@
 """Reads y: numbers and their units for the regressor, labels for the classifier."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from dither.errors import InputError
 
 MOST_CLASSES = 1000
 MOST_TARGETS = 1000
+GUIDES = 8
 # The spread given to a constant target, as a share of its size: the network needs something to fit.
 _CONSTANT_SPREAD = 1e-12
 # Keeps the square of a wild value within float32.
@@ -31,6 +33,19 @@ class Targets:
         if self.names:
             return f"The target {self.names[index]!r}"
         return "y" if len(self.columns) == 1 else f"Column {index} of y"
+
+    def of_rows(self, rows: np.ndarray) -> "Targets":
+        return Targets([column[rows] for column in self.columns], self.names, self.flat)
+
+
+class Posed(NamedTuple):
+    """What an estimator makes of y."""
+
+    meaning: Any  # for `_adopt_meaning`
+    problems: list[dict[str, Any]]  # for each network, the arguments of `train` about y
+    guide: np.ndarray  # up to GUIDES columns that stand for y in quick models
+    weights: np.ndarray
+    doubts: Sequence[str] = ()
 
 
 def read_targets(y: Any, rows: int) -> Targets:
@@ -63,7 +78,7 @@ def read_targets(y: Any, rows: int) -> Targets:
 
 def _as_array(y: Any) -> np.ndarray:
     try:
-        array = np.asarray(y)
+        array = np.array(y.tolist()) if np.ma.is_masked(y) else np.asarray(y)
     except ValueError as error:
         raise InputError(f"The rows of y must all have the same length: {error}") from error
     if array.ndim not in (1, 2):
@@ -101,7 +116,7 @@ def as_numbers(targets: Targets, *, counts: bool) -> np.ndarray:
         )
         _refuse(np.isinf(values), subject, "is infinite", "Drop those rows.")
         if counts:
-            wrong = (values < 0) | (values % 1 != 0) | (values > _LARGEST_COUNT)
+            wrong = ~are_counts(values)
             _refuse(
                 wrong,
                 subject,
@@ -110,6 +125,10 @@ def as_numbers(targets: Targets, *, counts: bool) -> np.ndarray:
             )
         columns.append(values)
     return np.stack(columns, axis=1)
+
+
+def are_counts(values: np.ndarray) -> np.ndarray:
+    return (values >= 0) & (values % 1 == 0) & (values <= _LARGEST_COUNT)
 
 
 def is_constant(values: np.ndarray) -> np.ndarray:

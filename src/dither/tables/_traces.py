@@ -24,9 +24,8 @@ def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray) -> Traces:
     """`y` has numbers, or places among the classes."""
     rows = np.random.default_rng(0).permutation(len(y))[:_ROWS]
     rows = rows[: _MOST_OUTPUTS // len(getattr(model, "classes_", [0]))]
-    distribution = model._distribution_of(
-        model._stacks(None), model._encoder.transform(inputs.iloc[rows]).values
-    )
+    encoded = model._encoder.transform(inputs.iloc[rows])
+    distribution = model._distribution_of(model._stacks(None), model._design.rows(encoded, slice(None)))
     log_probs = distribution._log_probs(torch.from_numpy(y[rows])).flatten(1).numpy()
     predictions = (
         np.exp(log_probs) if model._task == "classification" else each_draw(distribution, [])[..., 0]

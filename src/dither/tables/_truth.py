@@ -28,6 +28,14 @@ class Truth:
     def __getitem__(self, rows: np.ndarray | slice) -> Self:
         return type(self)(self.values[rows], self.weights[rows], self.groups[rows])
 
+    def per_unit(self, exposure: np.ndarray | None) -> Self:
+        """Rates, weighted so that their mean is the total over the total exposure."""
+        return (
+            self
+            if exposure is None
+            else self.of(self.values / exposure, self.weights * exposure, self.groups)
+        )
+
     @property
     def shares(self) -> np.ndarray:
         return self.weights / self.weights.sum()
