@@ -65,6 +65,21 @@ def test_the_coverage_of_counts_is_that_of_their_intervals(evaluate, houses, tmp
     assert "saved without baselines" in run.err
 
 
+@pytest.mark.parametrize("step", [1, 0.5, 1e-9])
+def test_a_target_on_a_bound_is_inside(evaluate, houses, tmp_path, step):
+    frame = houses(300)
+    spent = np.random.default_rng(0).normal(frame.area / 50, 2).clip(0, 4)
+    frame["spent"] = np.round(spent / step) * step
+    model = dither.BayesianRegressor(effort=0.1, chains=1, random_state=0).fit(frame[["area"]], frame.spent)
+    model.save(tmp_path / "model")
+    found = parsed(evaluate(tmp_path / "model", frame, "--json"))
+    lower, upper = model.predict_interval(frame).T
+    assert ((frame.spent == lower) | (frame.spent == upper)).mean() > 0.2
+    assert found["below_interval"] == pytest.approx((frame.spent < lower).mean())
+    assert found["above_interval"] == pytest.approx((frame.spent > upper).mean())
+    assert "many values lie on an end" in evaluate(tmp_path / "model", frame).out
+
+
 def test_baselines_saved_with_normal_noise_and_no_levels_are_still_scored(
     evaluate, regression, houses, tmp_path
 ):

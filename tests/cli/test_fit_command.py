@@ -33,8 +33,10 @@ def test_it_says_what_it_read_skipped_and_dropped(regression):
         r"by regression, because the target holds numbers",
         r"trial model on 238 rows",
         r"final model on all 297 rows",
+        r"The target's distribution: numbers",
     ]:
         assert re.search(line, regression.run.err)
+    assert "does not use" not in regression.run.err
     assert dither.load(regression.model).posterior_.settings["num_data"] == 297
 
 

@@ -8,9 +8,11 @@ from sklearn import metrics
 
 import dither
 from dither.errors import InputError
+from dither.tables._evaluation import evaluate_table
 from dither.tables._reading import Table
 from dither.tables._scores import Labels
 from dither.tables._study import prepare
+from dither.tables._traces import traces
 from dither.tables._truth import Truth
 
 
@@ -86,6 +88,14 @@ def test_the_model_and_the_baselines_are_scored_at_each_rows_exposure(claims, on
         assert scores["total_ratio"] == pytest.approx(1, abs=0.15)
     assert found["rmse"] < found["baselines"]["constant"]["rmse"] < new.claims.std()
     assert "lacks that column, 'years'" in on("evaluate", model, new.drop(columns="years")).err
+
+
+def test_the_plotted_intervals_and_traces_are_at_each_rows_exposure(claims):
+    model, new = dither.load(claims[0].model), policies(100, seed=1)
+    expected = model.predict(new, exposure=new.years)
+    np.testing.assert_allclose(evaluate_table(model, new, new.claims).intervals.mean, expected, rtol=1e-6)
+    found = traces(model, new, new.claims.to_numpy(float), new.years.to_numpy())
+    assert np.concatenate(found.prediction).mean() == pytest.approx(expected[found.row], rel=0.02)
 
 
 def test_a_row_that_does_not_count_needs_no_other_value():

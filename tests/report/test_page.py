@@ -62,6 +62,7 @@ def test_the_page_has_every_part_and_needs_no_other_file(regression):
         "Predicted against actual",
         "dose",
         "R-hat",
+        f"distribution: {regression[1].distribution_}",
         "Careful",
     ):
         assert part in found.text

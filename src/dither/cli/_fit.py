@@ -147,6 +147,8 @@ def carry_out(
     note(f"Fitting the final model on all {len(study.y):,} rows.", bold=True)
     with warnings_shown() as doubts:
         model = fitted(study, settings)
+    if study.classes is None:
+        note(f"The target's distribution: {model.distribution_}.")
     if (diagnosis := model.diagnose()).ok and not diagnosis.converged:
         note("The fit has not converged, which is usual for a network: another seed would differ somewhat.")
     # Drawn before anything is saved, so that a failure cannot leave a new model beside an old report.

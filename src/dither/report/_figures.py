@@ -89,7 +89,7 @@ def class_legend(study: Study) -> list[tuple[str, str]]:
 def chains(study: Study, model: Any) -> list[Picture]:
     if model.method in ("map", "bbb"):
         return []
-    found = _traces.traces(model, study.settled, study.y)
+    found = _traces.traces(model, study.settled, study.y, study.facts.exposure)
     row = f"{'line' if study.inputs.index.name == 'line' else 'row'} {found.row}"
 
     def picture(title: str, caption: str, series: list[np.ndarray], ylabel: str) -> Picture:

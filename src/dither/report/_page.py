@@ -33,6 +33,7 @@ def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str
     return template.render(
         study=study,
         source=source,
+        distribution=model.distribution_ if study.classes is None else None,
         method=_METHODS[model.method],
         chains=len(model.posterior_._components),
         seed=model.random_state,

@@ -60,10 +60,8 @@ def reliability(
     # Half by rank and half by value, so that neither the crowded end nor the sparse middle gets one point.
     place = (stats.rankdata(probability) / len(probability) + probability) / 2
     which = np.minimum(place * groups, groups - 1).astype(int)
-    which, weights = (
-        np.unique(which, return_inverse=True)[1],
-        np.ones(len(which)) if weights is None else weights,
-    )
+    which = np.unique(which, return_inverse=True)[1]
+    weights = np.ones(len(which)) if weights is None else weights
     totals = np.bincount(which, weights)
     stated, seen = (np.bincount(which, weights * values) / totals for values in (probability, happened))
     counts = totals**2 / np.bincount(which, weights**2)  # As many equal rows would tell as much.

@@ -151,7 +151,7 @@ def evaluate(model: Any, inputs: pd.DataFrame, column: pd.Series, facts: RowFact
         unseen=unseen,
         unfamiliar=flagged / len(actual),
         false_alarm_rate=float(model.false_alarm_rate_),
-        intervals=_intervals(model, encoded, actual) if classes is None else None,
+        intervals=_intervals(model, encoded, actual, facts) if classes is None else None,
         skipped=0,
         notes=notes,
         roles=roles,
@@ -181,9 +181,10 @@ def _numbers(distribution: Any, truth: Truth, samples: int, *, seed: int) -> Num
     return Numbers(truth, mean, nll, std, crps, below, up_to)
 
 
-def _intervals(model: Any, encoded: Encoded, actual: np.ndarray) -> Intervals:
+def _intervals(model: Any, encoded: Encoded, actual: np.ndarray, facts: RowFacts) -> Intervals:
     rows = np.sort(np.random.default_rng(0).permutation(len(actual))[:_SAMPLE_ROWS])
-    distribution = model._distribution_of(model._stacks(None), model._design.rows(encoded, rows))
+    inputs = model._design.rows(encoded, rows)
+    distribution = model._distribution_of(model._stacks(None), inputs, facts.of(rows).exposure)
     fields = distribution.mean, *distribution.interval(0.9)
     columns = np.stack([actual[rows], *(field.flatten().numpy() for field in fields)])
     return Intervals(*columns[:, np.isfinite(columns).all(0)])

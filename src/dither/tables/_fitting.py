@@ -35,7 +35,10 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
     inputs = study.inputs if part is None else settled
     facts = study.facts.of(rows)
     given = {name: values for name, values in facts._asdict().items() if values is not None}
-    model.set_params(na=study.na, **known).fit(inputs, _target(study, rows), **given)
+    with warnings.catch_warnings():
+        # The study has said of every column how it was read.
+        warnings.filterwarnings("ignore", "The model does not use", DitherWarning)
+        model.set_params(na=study.na, **known).fit(inputs, _target(study, rows), **given)
     if study.classes is not None:
         # The earliest rows need not have every class.
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)

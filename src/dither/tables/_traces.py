@@ -20,12 +20,16 @@ class Traces(NamedTuple):
     row: Any  # That row's place in the file.
 
 
-def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray) -> Traces:
+def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray, exposure: np.ndarray | None = None) -> Traces:
     """`y` has numbers, or places among the classes."""
     rows = np.random.default_rng(0).permutation(len(y))[:_ROWS]
     rows = rows[: _MOST_OUTPUTS // len(getattr(model, "classes_", [0]))]
     encoded = model._encoder.transform(inputs.iloc[rows])
-    distribution = model._distribution_of(model._stacks(None), model._design.rows(encoded, slice(None)))
+    distribution = model._distribution_of(
+        model._stacks(None),
+        model._design.rows(encoded, slice(None)),
+        None if exposure is None else exposure[rows],
+    )
     log_probs = distribution._log_probs(torch.from_numpy(y[rows])).flatten(1).numpy()
     predictions = (
         np.exp(log_probs) if model._task == "classification" else each_draw(distribution, [])[..., 0]
