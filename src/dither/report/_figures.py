@@ -132,7 +132,8 @@ def _number_checks(own: Numbers, evaluation: Evaluation) -> list[Picture]:
     return [
         Picture(
             "Predicted against actual",
-            f"Predictions, with their 90% intervals. About one in ten should miss the diagonal.{some}",
+            "Predicted means, with their 90% intervals, of which up to one in ten should miss the diagonal. "
+            f"Where the target has a long tail, a mean lies above most values.{some}",
             _render(lambda axes: _plots.predicted_against_actual(axes, *intervals), _LARGE),
         ),
         Picture(

@@ -118,5 +118,5 @@ def _wild(subject: str, given: np.ndarray, kept: np.ndarray) -> str:
         f"{subject} is {given[rows[0]]:g} in row {rows[0]}, counting from 0. That is so far beyond the "
         f"others that it was taken for an error, and as {kept[rows[0]]:g} "
         f"({len(rows):,} of {len(given):,} rows). "
-        'If it is right, pass likelihood="gaussian".'
+        'If it is right, set the likelihood to "gaussian".'
     )
