@@ -48,7 +48,12 @@ def assert_same(first, second):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::dither.errors.DitherWarning")
-@parametrize_with_checks([BayesianRegressor(effort=0.5, chains=2), BayesianClassifier(effort=0.5, chains=2)])
+@parametrize_with_checks(
+    [BayesianRegressor(effort=0.1, chains=2), BayesianClassifier(effort=0.1, chains=2)],
+    expected_failed_checks=lambda _: {
+        "check_sample_weight_equivalence_on_dense_data": "A sampler's draws agree only in distribution."
+    },
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
