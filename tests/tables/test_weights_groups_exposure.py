@@ -30,7 +30,7 @@ def test_only_the_ratios_of_a_surveys_weights_matter():
     x, weights = random.normal(size=(50, 2)), random.integers(2000, 9000, 50).astype(float)
     for given in weights, weights / weights.sum():
         np.testing.assert_allclose(as_counts(given, x), weights / weights.mean())
-    np.testing.assert_array_equal(as_counts(weights % 3 + 1, x), weights % 3 + 1)
+    np.testing.assert_array_equal(as_counts(weights, x > 0), weights)
 
 
 def test_with_groups_the_intervals_hold_for_new_groups():

@@ -16,7 +16,7 @@ from dither.errors import InputError
 from dither.posterior._bells import Bell, Curves, NormalBell, StudentBell
 from dither.posterior._roots import continuous_quantile, count_quantile
 from dither.posterior._tracking import is_mapped, is_tracked, outside_transforms, plain
-from dither.posterior._warped import latent_quantile
+from dither.posterior._warped import latent_quantile, moments_in_blocks
 
 _BISECTIONS = 48
 _QUADRATURE_NODES = 24
@@ -27,12 +27,15 @@ _BLOCK_VALUES = 2**16
 _NARROWEST = 1e-100
 _DF_STEP = 1e-5  # relative, for a central difference
 
+# One for each draw, or one in float64 on the CPU that has the draws on its first axis.
+PerDraw = Sequence[distributions.Distribution] | distributions.Distribution
+
 
 class Mixture:
     """Works in float64 on the CPU. `parts` has the draws on its first axis."""
 
-    def __init__(self, per_draw: Sequence[distributions.Distribution], weights: Tensor) -> None:
-        self.parts = _stack(per_draw)
+    def __init__(self, per_draw: PerDraw, weights: Tensor) -> None:
+        self.parts = _stack(per_draw) if isinstance(per_draw, Sequence) else per_draw
         # Asked now, since a distribution keeps the alternatives that it works out later.
         self._names = _argument_names(self.parts)
         self.shape = self.parts.batch_shape[1:] + self.parts.event_shape
@@ -43,9 +46,14 @@ class Mixture:
         return torch.tensordot(self._weights, values, dims=1)
 
     @functools.cached_property
+    def of_each_draw(self) -> tuple[Tensor, Tensor]:
+        """The means and the variances."""
+        return _means_and_variances(self.parts)
+
+    @functools.cached_property
     def moments(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the mean of the parts' variances, and the variance of their means."""
-        means, variances = _means_and_variances(self.parts)
+        means, variances = self.of_each_draw
         mean = self.average(means)
         return mean, self.average(variances), self.average((means - mean).square())
 
@@ -91,7 +99,8 @@ class Mixture:
         if any(map(is_mapped, arguments.values())):
             raise InputError("vmap cannot map quantiles or a cdf. Pass all rows at once.")
         twin = copy.copy(self)
-        vars(twin).pop("moments", None)
+        for cached in "moments", "of_each_draw":
+            vars(twin).pop(cached, None)
         with outside_transforms():
             values: dict[str, Any] = {name: plain(value) for name, value in arguments.items()}
             twin.parts = remade(self.parts, values)
@@ -226,6 +235,8 @@ def _means_and_variances(parts: distributions.Distribution) -> tuple[Tensor, Ten
     if type(parts) is distributions.StudentT and parts.df.numel() and parts.df.min() > 2:
         # torch's own formulas are many times slower, as they mask the moments that do not exist.
         return parts.loc, parts.scale.square().mul_(parts.df).div_(parts.df - 2)
+    if isinstance(parts, WarpedMixture):
+        return moments_in_blocks(parts)
     return parts.mean, parts.variance
 
 

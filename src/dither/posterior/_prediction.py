@@ -10,7 +10,7 @@ from torch import Tensor, distributions
 from dither import _checks, _random
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical, Likelihood
-from dither.posterior._mixture import Mixture
+from dither.posterior._mixture import Mixture, PerDraw
 
 # Probabilities count as at least this under a logarithm, and a ratio of two still fits in a float32.
 _LEAST_PROBABILITY = 1e-30
@@ -156,7 +156,7 @@ class Regression(_Distribution):
         outputs: Tensor,
         draw_weights: Tensor,
         likelihoods: Sequence[Any],
-        parts: Sequence[distributions.Distribution],
+        parts: PerDraw,
         target_shape: Sequence[int] | None,
     ) -> None:
         super().__init__(outputs, draw_weights, likelihoods)
@@ -171,7 +171,7 @@ class Regression(_Distribution):
     @functools.cached_property
     def mean_draws(self) -> Tensor:
         """Each draw's mean, on a leading axis. Their average under `draw_weights` is `mean`."""
-        return self._fields(self._mixture.parts.mean)
+        return self._fields(self._mixture.of_each_draw[0])
 
     def cdf(self, t: Any) -> Tensor:
         """The probability that each target is at most `t`: a number, or one for each target of each row."""

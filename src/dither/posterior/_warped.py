@@ -1,4 +1,4 @@
-"""Quantiles of a mixture of `WarpedMixture`s, which are found on the latent scale."""
+"""The moments and quantiles of many draws' `WarpedMixture`s, in blocks that stay in the processor's cache."""
 
 import torch
 from torch import Tensor
@@ -10,8 +10,20 @@ from dither.posterior._roots import continuous_quantile
 _BLOCK_VALUES = 2**16
 
 
+def moments_in_blocks(parts: WarpedMixture) -> tuple[Tensor, Tensor]:
+    """Each draw's means and variances."""
+    tensors = (one.flatten(0, -3) for one in (parts.centers, parts.spreads, parts.log_weights))
+    size = max(_BLOCK_VALUES // 2 // parts.centers.shape[-2:].numel(), 1)
+    blocks = zip(*(one.split(size) for one in tensors), strict=True)
+    found = [
+        (part.mean, part.variance) for part in (WarpedMixture(*one, scales=parts.scales) for one in blocks)
+    ]
+    means, variances = (torch.cat(one).view(parts.batch_shape) for one in zip(*found, strict=True))
+    return means, variances
+
+
 def latent_quantile(parts: WarpedMixture, weights: Tensor, level: Tensor) -> Tensor:
-    """`parts` has the draws on its first axis."""
+    """Of the mixture over the draws, which are on the first axis. There its cdf has no jumps."""
     shape = parts.batch_shape[1:]
     shares = parts.log_weights.exp() * weights.reshape(-1, *[1] * (parts.centers.ndim - 1))
     # A row for each target of each row, and a column for each logistic of each draw.

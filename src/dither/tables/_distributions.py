@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dither._logistic_mixture import WarpedMixture
 from dither.errors import InputError
-from dither.likelihoods import NegativeBinomial
+from dither.likelihoods import NegativeBinomial, _LogisticMixture
 from dither.posterior._prediction import Classification, Regression
 from dither.tables._ensemble import Stack
 
@@ -44,7 +44,11 @@ class RescaledRegression(Regression):
                 outputs + times.log() + outputs.new_tensor(units.log_rate),
                 torch.ones_like(times),
             )
-        parts = [one.distribution(drawn) for one, drawn in zip(stack.likelihoods, outputs, strict=True)]
+        parts = (
+            stack.likelihoods[0].distribution(outputs)  # it learns nothing, so all draws share it
+            if isinstance(stack.likelihoods[0], _LogisticMixture)
+            else [one.distribution(drawn) for one, drawn in zip(stack.likelihoods, outputs, strict=True)]
+        )
         super().__init__(
             outputs, stack.shares, stack.likelihoods, parts, () if units.flat else (len(units.scale),)
         )
@@ -60,7 +64,7 @@ class RescaledRegression(Regression):
 
     @functools.cached_property
     def mean_draws(self) -> Tensor:
-        return self._in_units(self._fields(self._mixture.parts.mean))
+        return self._in_units(self._fields(self._mixture.of_each_draw[0]))
 
     def _in_units(self, standard: Tensor) -> Tensor:
         """A value at a bound comes out as that bound, to the last digit."""

@@ -18,8 +18,7 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray:
 
 def as_counts(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
     """How many rows each one is worth. Taken as they are, a survey's weights would claim a census."""
-    is_whole = (weights % 1 == 0).all()
-    if is_whole and (weights.min() == 1 or len(np.unique(x, axis=0)) <= len(x) / 2):
+    if (weights % 1 == 0).all() and weights.max() > 1 and len(np.unique(x, axis=0)) <= len(x) / 2:
         return weights
     shares = weights / weights.max()
     return shares / shares.mean()

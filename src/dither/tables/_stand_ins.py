@@ -49,14 +49,13 @@ class StandIns:
             for chosen, rows in zip(values, (some, distinct), strict=True):
                 chosen[:, inputs] = _spread_over(x[torch.from_numpy(rows)[:, None], inputs], random)
             numbers += inputs.tolist() * is_number
+        if x.shape[1] > min(_MOST_INPUTS, len(some) / _ROWS_AN_INPUT):
+            numbers, x = [], x[:, :0]
         sample = x[some].double()
-        if x.shape[1] > min(_MOST_INPUTS, len(sample) / _ROWS_AN_INPUT):
-            numbers, sample = [], sample[:, :0]
         centred = sample - sample.mean(0)
         ridge = (x.shape[1] / len(sample)) ** 2 * torch.eye(sample.shape[1], dtype=sample.dtype)
         precision = torch.linalg.inv(centred.T @ centred / (len(sample) - sample.shape[1]) + ridge)
-        numbers_ = torch.tensor(numbers, dtype=torch.int64)
-        return cls(values, numbers_, sample.mean(0), precision[numbers_])
+        return cls(values, torch.tensor(numbers, dtype=torch.int64), sample.mean(0), precision[numbers])
 
     def filler(self, rows: Rows) -> Callable[[Tensor], Tensor]:
         """From the numbers of some draws to their inputs, of shape (draws, rows, inputs)."""
