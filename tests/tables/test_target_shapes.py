@@ -10,6 +10,7 @@ from scipy import special
 
 from dither import BayesianRegressor, load
 from dither.errors import DitherWarning
+from dither.tables._ruined_draws import without_ruined_draws
 from dither.tables._target_scale import tamed
 
 ROWS, NEW = 700, 2000
@@ -119,3 +120,35 @@ def test_only_a_value_far_beyond_all_others_is_taken_for_an_error():
     y[4] = 99_999_999
     with pytest.warns(DitherWarning, match=r"y is 1e\+08 in row 4.*taken for an error"):
         assert fitted(x, y).predict(x[ROWS:]).mean() < 1.25 * y[ROWS:].mean()
+
+
+def test_a_few_large_claims_are_no_errors():
+    random = np.random.default_rng(0)
+    y = np.r_[random.lognormal(size=990), random.uniform(5e3, 2e4, 7)]
+    np.testing.assert_array_equal(tamed(y), y)
+
+
+def test_a_trend_that_ends_just_under_100_is_no_percentage():
+    x = np.linspace(0, 1, ROWS)[:, None]
+    y = 30 + 68 * x[:, 0] + np.random.default_rng(0).normal(0, 0.5, ROWS)
+    assert fitted(x, y).predict([[1.1]]) > 100
+
+
+def test_values_on_a_grid_come_out_as_they_are_typed():
+    x, _, y = data(counts)
+    y = (0.85 + 0.05 * y).round(2)
+    model = fitted(x, y)
+    for found in model.predict_interval(x[:200]), model.sample_y(x[:200], 5):
+        np.testing.assert_array_equal(found, found.round(2))
+
+
+def test_the_draws_of_a_chain_that_blew_up_are_left_out():
+    x, _, y = data(skewed)
+    posterior = BayesianRegressor(effort=0.05, random_state=0).fit(x[:100], y[:100]).posterior_
+    sizes = [chain.size for chain in posterior._components]
+    losses = torch.rand(sum(sizes), dtype=torch.float64)
+    assert without_ruined_draws(posterior, losses).num_draws == sum(sizes)
+    losses[: sizes[0] - 3], losses[-1], losses[-2] = 9, torch.nan, 4
+    kept = without_ruined_draws(posterior, losses)
+    assert [chain.size for chain in kept._components] == [*sizes[1:-1], sizes[-1] - 2]
+    assert kept.chain(0).history == [one | {"chain": 0} for one in posterior.chain(1).history]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 from tables.estimators import fit, houses
 
 from dither import BayesianClassifier, BayesianRegressor, load, metrics
@@ -46,6 +47,18 @@ def test_with_groups_the_intervals_hold_for_new_groups():
     )
     # A line through four idle traits of 40 patients would leave 1.02·√(1 + 5/34) on average.
     assert np.sqrt(np.mean((p.mean.numpy() - y[1000:]) ** 2)) < 1.25
+
+
+def test_a_groups_effect_does_not_give_its_rows_labels_away():
+    random = np.random.default_rng(1)
+    clinic = np.r_[np.repeat(np.arange(50), 20), np.arange(50, 2050)]
+    x = np.c_[random.normal(size=(2050, 2))[clinic], random.normal(size=3000)]
+    y = random.logistic(x[:, 0] + x[:, 2] + 2 * random.normal(size=2050)[clinic]) > 0
+    ours = BayesianClassifier(**OPTIONS | {"hidden": None}).fit(x[:1000], y[:1000], groups=clinic[:1000])
+    linear = LogisticRegression().fit(x[:1000], y[:1000])
+    own, rival = (metrics.nll(one.predict_proba(x[1000:]), y[1000:]) for one in (ours, linear))
+    # Each coefficient that 50 groups must settle costs about 1/100 of a nat.
+    assert own < rival + 2 / 100
 
 
 @pytest.mark.parametrize("counted", [True, False], ids=["counts", "amounts"])

@@ -37,6 +37,10 @@ class Design:
         is_an_input = groups is None or any(_is_same(groups, one) for one in encoded.levels.values())
         columns = pooled if groups is None or is_an_input else [*pooled, groups]
         found = level_effects(values, guide, columns, weights)
+        if groups is not None and not is_an_input:
+            # No prediction knows its group's effect, so there is no trust to learn. And a network that can
+            # tell the groups apart would read a row's own target from an effect that leaves it out.
+            found[-1] = found[-1][0], found[-1][0][groups]
         x = torch.from_numpy(np.hstack([values, *(rows for _, rows in found)]) if found else values)
         tables = [torch.from_numpy(table) for table, _ in found]
         design = cls(encoder, tables[: len(pooled)], 0 if is_an_input else tables[-1].shape[1])

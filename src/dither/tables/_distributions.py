@@ -27,6 +27,7 @@ class Units(NamedTuple):
     flat: bool  # y had one axis
     low: Sequence[float] = (-math.inf,)
     high: Sequence[float] = (math.inf,)
+    decimals: Sequence[int] = (-1,)  # of the values on a grid
     log_rate: Sequence[float] = (0.0,)  # of counts, for one unit of exposure
     words: Sequence[str] = ()
 
@@ -56,6 +57,9 @@ class RescaledRegression(Regression):
             (times * times.new_tensor(one)).expand(self._mixture.shape)
             for one in (units.offset, units.scale, units.low, units.high)
         )
+        self._decimals = times.new_tensor(units.decimals if exposure is None else -1).expand(
+            self._mixture.shape
+        )
         self.mean = self._in_units(self.mean)
         scale = self._field(self._scale)
         self.std = scale * self.std
@@ -72,15 +76,20 @@ class RescaledRegression(Regression):
         inside = torch.where(standard >= (high - offset) / scale - _ROUNDING, high, offset + scale * standard)
         return torch.where(standard <= (low - offset) / scale + _ROUNDING, low, inside)
 
+    def _on_grid(self, standard: Tensor) -> Tensor:
+        """0.95 and not 0.9500000000000001, which a target of 0.95 would fall below."""
+        values, decimals = self._in_units(standard), self._field(self._decimals)
+        return torch.where(decimals < 0, values, (values * 10**decimals).round() / 10**decimals)
+
     def _cdf(self, t: Tensor) -> Tensor:
         standard = (t.reshape(self._mixture.shape) - self._offset) / self._scale
         return super()._cdf(standard)
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
-        return self._in_units(super()._sample(draws, generator))
+        return self._on_grid(super()._sample(draws, generator))
 
     def _quantile(self, level: float) -> Tensor:
-        return self._in_units(super()._quantile(level))
+        return self._on_grid(super()._quantile(level))
 
     def _targets(self, y: Any) -> Tensor:
         return (super()._targets(y) - self._offset) / self._scale

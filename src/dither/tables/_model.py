@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from dither import _random, _warning
+from dither.posterior._arguments import spread_rows
 from dither.posterior._posterior import Posterior
 from dither.tables._effort import run_settings
+from dither.tables._ruined_draws import without_ruined_draws
 from dither.training._fit import fit
 
 METHODS = ("sghmc", "sgld", "bbb", "map")
@@ -19,6 +21,7 @@ METHODS = ("sghmc", "sgld", "bbb", "map")
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
 _WIDTHS = (2000, 16), (30_000, 32), (math.inf, 48)  # up to so many rows, three layers of so many units
 _WIDEST_FOR_OUTPUTS = 64
+_ROWS_FOR_LOSSES = 512
 
 
 def make_network(widths: Sequence[int], activations: Sequence[str]) -> nn.Sequential:
@@ -67,4 +70,19 @@ def train(
     if (weights != 1).any():
         run["sample_weight"] = torch.from_numpy(weights)
     with _warning.silenced():
-        return fit(network, (x, y), likelihood=likelihood, method=method, seed=seed, progress=progress, **run)
+        posterior = fit(
+            network, (x, y), likelihood=likelihood, method=method, seed=seed, progress=progress, **run
+        )
+    if not posterior.num_draws:
+        return posterior
+    return without_ruined_draws(posterior, _losses(posterior, x, y, weights))
+
+
+@torch.no_grad()
+def _losses(posterior: Posterior, x: Tensor, y: Tensor, weights: np.ndarray) -> Tensor:
+    """Each stored draw's NLL on some of the rows."""
+    rows = spread_rows(len(x), _ROWS_FOR_LOSSES)
+    shares = torch.from_numpy(weights)[rows]
+    noises = [one for chain, count in posterior._allot(None) for one in posterior._likelihoods(chain, count)]
+    pairs = zip(noises, posterior.outputs(x[rows], None), strict=True)
+    return torch.stack([noise._row_nlls(outputs, y[rows]).double() @ shares for noise, outputs in pairs])

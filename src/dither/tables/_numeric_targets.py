@@ -45,15 +45,22 @@ def pose(
     readings = [
         read_scale(column, offset, unit, ridge, random)
         if name == "auto" and not is_same
-        else Reading(offset, unit, Scale(), -math.inf, math.inf, "a constant" if is_same else name)
+        else Reading(offset, unit, Scale(), -math.inf, math.inf, -1, "a constant" if is_same else name)
         for column, offset, unit, is_same in zip(values.T, *units_of(values), constant, strict=True)
     ]
-    offsets, units, scales, lows, highs, words = zip(*readings, strict=True)
+    offsets, units, scales, lows, highs, decimals, words = zip(*readings, strict=True)
     y = (values - offsets) / units
     # On exact zeros the noise level would shrink without end.
     y[:, constant] = random.standard_normal((len(y), constant.sum()))
     latent = Scale.of_targets(scales).latent(torch.from_numpy(y))[0].numpy()
-    meaning = {"offset": offsets, "scale": units, "low": lows, "high": highs, "words": words}
+    meaning = {
+        "offset": offsets,
+        "scale": units,
+        "low": lows,
+        "high": highs,
+        "decimals": decimals,
+        "words": words,
+    }
     meaning = {key: np.array(one).tolist() for key, one in meaning.items()}
     problem = {"y": torch.from_numpy(y).float()} | _likelihood(name, latent, scales)
     return Posed(

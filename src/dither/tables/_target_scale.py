@@ -15,8 +15,11 @@ from dither.tables._ridge import Ridge
 _FEWEST_AT_A_BOUND, _SHARE_AT_A_BOUND = 5, 0.02
 _FAR_FROM_ZERO = 10  # times the range
 _WHOLES = 1, 100  # of shares and of percentages
+_MISSING_ROWS = 5
+_MOST_DECIMALS = 9
 _MOST_STEPS = 10_000  # finer ones are lost in float32, and matter to nobody
-_WILD_GAP, _WILD_SHARE = 30, 0.01
+_WILD_GAP, _WILD_SHARE, _MOST_WILD_VALUES = 30, 0.01, 2
+_FEWEST_ROWS = 10
 _KNEES = 0.5, 0.8, 0.95, 0.99
 _WIDTHS = 1, 1 / 4, 1 / 16, 1 / 64  # of the typical distance from the warp's center
 _LEAST_GAIN = 0.02  # in nats a row
@@ -30,6 +33,7 @@ class Reading(NamedTuple):
     scale: Scale
     low: float
     high: float
+    decimals: int  # of the values on a grid, or -1
     words: str
 
 
@@ -39,7 +43,10 @@ def tamed(y: np.ndarray) -> np.ndarray:
         distances = np.sort(sign * (y / 2 - np.median(y / 2)))[::-1][: math.ceil(_WILD_SHARE * len(y)) + 1]
         usual = np.quantile(np.abs(y / 2 - np.median(y / 2)), 0.75)
         wild = np.flatnonzero(distances[:-1] / _WILD_GAP > np.maximum(distances[1:], usual))
-        if len(wild) and distances[wild[-1] + 1] > 0 and len(y) >= 10:
+        if not (len(wild) and distances[wild[-1] + 1] > 0 and len(y) >= _FEWEST_ROWS):
+            continue
+        # A code for "unknown" repeats. Many different values are a real kind of row, such as large claims.
+        if len(np.unique(distances[: wild[-1] + 1])) <= _MOST_WILD_VALUES:
             y = sign * np.minimum(sign * y, np.sort(sign * y)[-wild[-1] - 2])
     return y
 
@@ -51,7 +58,9 @@ def read_scale(
     step = _step(y)
     low, high = _low_bound(y), -_low_bound(-y)
     if low == 0 and high == math.inf:
-        high = next((whole for whole in _WHOLES if _is_pressed_against(y, whole)), high)
+        high = next((whole for whole in _WHOLES if _is_pressed_against(y, whole, ridge)), high)
+    if step == 1 and y.min() == 1:  # ratings and party sizes
+        low = 1.0
     # With a power of two for a unit, and an offset that is a possible value, whole numbers stay whole.
     exact = math.ldexp(1.0, math.frexp(unit)[1])
     center = next(
@@ -62,7 +71,8 @@ def read_scale(
     ends = np.clip((np.array([low, high]) - center) / unit, -UNBOUNDED, UNBOUNDED)
     scale = warp._replace(low=ends[0], high=ends[1], step=step / unit, origin=(y.min() - center) / unit)
     words = _words(y, low, high, step, is_warped=bool(warp.knee))
-    return Reading(center, unit, Scale(*map(float, scale)), low, high, words)
+    decimals = next((n for n in range(_MOST_DECIMALS) if step and (y.round(n) == y).all()), -1)
+    return Reading(center, unit, Scale(*map(float, scale)), low, high, decimals, words)
 
 
 def _step(y: np.ndarray) -> float:
@@ -82,9 +92,15 @@ def _low_bound(y: np.ndarray) -> float:
     return 0.0 if 0 <= least / _FAR_FROM_ZERO < np.ptp(y) else -math.inf
 
 
-def _is_pressed_against(y: np.ndarray, bound: float) -> bool:
-    """Whether the largest values end more abruptly than a tail would, just under the bound."""
-    return bool(y.max() <= bound and bound - y.max() < y.max() - np.quantile(y, 0.9) < np.ptp(y) / 5)
+def _is_pressed_against(y: np.ndarray, bound: float, ridge: Ridge) -> bool:
+    """Whether no row passes the bound, although some would if a linear model's errors fell on any row."""
+    if y.max() > bound or len(y) < _FEWEST_ROWS:
+        return False
+    y = y[ridge.rows]
+    errors = -ridge.left_out_errors(y[:, None])[:, 0]
+    beyond = len(y) - np.searchsorted(np.sort(errors), bound - (y - errors), side="right")
+    is_abrupt = bound - y.max() < y.max() - np.quantile(y, 0.9) < np.ptp(y) / 5
+    return bool(is_abrupt and beyond.mean() >= _MISSING_ROWS)
 
 
 def _best_warp(
@@ -109,7 +125,7 @@ def _best_warp(
                 warp = Scale(width, knee=math.asinh(knee / width))
                 bent = _latent(warp, away[ridge.rows])[0]
                 candidates.append((center, warp._replace(shift=bent.mean(), stretch=bent.std() or 1.0)))
-    if inside.sum() < 10:
+    if inside.sum() < _FEWEST_ROWS:
         return candidates[0]
     latents = [_latent(one, (y[inside] - at) / unit) for at, one in candidates]
     z, slopes = (np.stack(part, 1) for part in zip(*latents, strict=True))
