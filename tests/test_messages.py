@@ -10,9 +10,11 @@ ROOT = Path(dither.__file__).parent
 NOT_PRINTED = (
     "plots",
     "tables/_dates",
+    "tables/_decoding",
     "tables/_layout",
     "tables/_names",
     "tables/_numbers",
+    "tables/_units",
     "tables/_writing",
 )
 

@@ -138,7 +138,7 @@ def test_a_point_estimate_is_no_prior():
         dither.MAP(make_task().model, num_data=10).posterior().as_prior()
 
 
-def test_scales_start_at_init_std_and_stay_above_it_for_half_of_burn_in():
+def test_scales_start_at_init_std_and_stay_above_it_until_the_chain_is_warm():
     model = Vector(torch.zeros(50))
     prior = priors.Hierarchical(init_std=0.3)
     optimizer = dither.SGHMC(model, num_data=1e6, prior=prior, burn_in=400, thin=1, seed=0)
@@ -147,6 +147,7 @@ def test_scales_start_at_init_std_and_stay_above_it_for_half_of_burn_in():
         train(optimizer, lambda: model().square().sum() / 2, steps)
         return math.sqrt(optimizer.state[model.weight]["prior_variance"][0])
 
-    assert scale_after(0) == scale_after(199) == pytest.approx(0.3)
+    # The descent takes 160 steps, and warming up 600 more.
+    assert scale_after(0) == scale_after(759) == pytest.approx(0.3)
     # The data holds the weights to about 0.001.
     assert scale_after(300) < 0.01

@@ -242,9 +242,10 @@ def test_draws_per_step_gives_each_batch_several_different_draws(fit):
             return super().forward(x)
 
     options = {"method": "bbb", "draws_per_step": 3, "lr": 0.0, "init_std": 0.1}
-    posterior = fit(Watched(3, 1), (X, Y), likelihood=recording(batches := []), **options)
-    assert posterior.settings["steps"] == 9 and len(set(seen)) == 27
-    assert batches[0::3] == batches[1::3] == batches[2::3]
+    posterior = fit(model := Watched(3, 1), (X, Y), likelihood=recording(batches := []), **options)
+    # A trial pass before training sees the module's own weights.
+    assert posterior.settings["steps"] == 9 and len(set(seen) - {model.weight[0, 0].item()}) == 27
+    assert len(batches) == 1 + 27 and batches[1::3] == batches[2::3] == batches[3::3]
 
 
 def test_progress_goes_to_standard_error_and_only_on_request(fit, model, capsys):
