@@ -53,9 +53,9 @@ def test_noise_that_depends_on_the_input(count, df):
     errors = (y - truth.mean())[-NEW:]
     assert metrics.nll(prediction, y[-NEW:]) < stats.t.nnlf(stats.t.fit(errors), errors) / NEW
     assert 0.85 < metrics.coverage(prediction, y[-NEW:]) < 0.95
-    # The tails are learned too: the share beyond the truth's own 99% interval, within a factor of 3.
-    outside = 1 - prediction.cdf(truth.ppf(0.995)[-NEW:]) + prediction.cdf(truth.ppf(0.005)[-NEW:])
-    assert 0.01 / 3 < outside.mean() < 0.03
+    # The tails are heavier than those of 7 degrees of freedom only where the noise's are.
+    far, near = prediction.quantile([0.005, 0.995]).diff(dim=0), prediction.quantile([0.25, 0.75]).diff(dim=0)
+    assert ((far / near).median() > stats.t.ppf(0.995, 7) / stats.t.ppf(0.75, 7)) == (df < 7)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from torch import Tensor
 from dither import likelihoods
 from dither._logistic_mixture import Scale
 from dither.tables._ridge import Ridge
-from dither.tables._target_scale import Reading, read_scale, tamed
+from dither.tables._target_scale import Reading, is_bell_shaped, read_scale, tamed
 from dither.tables._targets import GUIDES, Posed, Targets, are_counts, as_numbers, is_constant, units_of
 
 LIKELIHOODS = ("auto", "heteroscedastic_t", "heteroscedastic", "gaussian", "student_t", "negative_binomial")
@@ -48,6 +48,13 @@ def pose(
         else Reading(offset, unit, Scale(), -math.inf, math.inf, -1, "a constant" if is_same else name)
         for column, offset, unit, is_same in zip(values.T, *units_of(values), constant, strict=True)
     ]
+    if name == "auto" and all(is_bell_shaped(*pair, ridge) for pair in zip(values.T, readings, strict=True)):
+        # The mixture's freedom would only cost accuracy and time here.
+        name = "heteroscedastic_t"
+        readings = [
+            one._replace(offset=offset, unit=unit, scale=Scale(), words=f"{one.words}, bell-shaped")
+            for one, offset, unit in zip(readings, *units_of(values), strict=True)
+        ]
     offsets, units, scales, lows, highs, decimals, words = zip(*readings, strict=True)
     y = (values - offsets) / units
     # On exact zeros the noise level would shrink without end.

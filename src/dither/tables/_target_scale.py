@@ -17,6 +17,7 @@ _FAR_FROM_ZERO = 10  # times the range
 _WHOLES = 1, 100  # of shares and of percentages
 _MISSING_ROWS = 5
 _MOST_DECIMALS = 9
+_MOST_SKEW, _LEAST_KURTOSIS = 0.5, -0.6
 _MOST_STEPS = 10_000  # finer ones are lost in float32, and matter to nobody
 _WILD_GAP, _WILD_SHARE, _MOST_WILD_VALUES = 30, 0.01, 2
 _FEWEST_ROWS = 10
@@ -97,10 +98,25 @@ def _is_pressed_against(y: np.ndarray, bound: float, ridge: Ridge) -> bool:
     if y.max() > bound or len(y) < _FEWEST_ROWS:
         return False
     y = y[ridge.rows]
-    errors = -ridge.left_out_errors(y[:, None])[:, 0]
-    beyond = len(y) - np.searchsorted(np.sort(errors), bound - (y - errors), side="right")
     is_abrupt = bound - y.max() < y.max() - np.quantile(y, 0.9) < np.ptp(y) / 5
-    return bool(is_abrupt and beyond.mean() >= _MISSING_ROWS)
+    return bool(
+        is_abrupt and _rows_beyond(y, -ridge.left_out_errors(y[:, None])[:, 0], bound) >= _MISSING_ROWS
+    )
+
+
+def _rows_beyond(y: np.ndarray, errors: np.ndarray, bound: float) -> float:
+    return float(np.mean(len(y) - np.searchsorted(np.sort(errors), bound - (y - errors), side="right")))
+
+
+def is_bell_shaped(y: np.ndarray, reading: Reading, ridge: Ridge) -> bool:
+    """Whether a linear model's errors have one symmetric hump, with no warp, grid or bound in the way."""
+    scale, y = reading.scale, (y[ridge.rows] - reading.offset) / reading.unit
+    if scale.knee or scale.step or len(y) < _FEWEST_ROWS or ((y == scale.low) | (y == scale.high)).any():
+        return False
+    errors = -ridge.left_out_errors(y[:, None])[:, 0]
+    beyond = _rows_beyond(y, errors, scale.high) + _rows_beyond(-y, -errors, -scale.low)
+    is_one_hump = abs(stats.skew(errors)) < _MOST_SKEW and stats.kurtosis(errors) > _LEAST_KURTOSIS
+    return bool(is_one_hump and beyond < _SHARE_AT_A_BOUND / 2 * len(y))
 
 
 def _best_warp(
