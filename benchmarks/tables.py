@@ -62,6 +62,11 @@ def with_text(rows: Rows) -> tuple[Rows, list[str]]:
     return rows._replace(x=x, test_x=test_x), names
 
 
+def stopping_rows(rows: Rows) -> np.ndarray:
+    stopping = np.arange(len(rows.y)) < STOPPING_SHARE * len(rows.y)
+    return stopping if rows.is_regression else stopping & np.isin(rows.y, rows.y[~stopping])
+
+
 def run_dither(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
     kind = dither.BayesianRegressor if rows.is_regression else dither.BayesianClassifier
     return kind(random_state=seed).fit(rows.x, rows.y), rows, None
@@ -70,17 +75,50 @@ def run_dither(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
 def run_catboost(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
     import catboost
 
-    rows, categories = with_text(rows)
-    stopping = np.arange(len(rows.y)) < STOPPING_SHARE * len(rows.y)
-    if not rows.is_regression:
-        stopping &= np.isin(rows.y, rows.y[~stopping])
+    (rows, categories), stopping = with_text(rows), stopping_rows(rows)
     kind = catboost.CatBoostRegressor if rows.is_regression else catboost.CatBoostClassifier
     model = kind(
         random_seed=seed, thread_count=1, verbose=0, allow_writing_files=False, cat_features=categories
     )
-    x, y = rows.x[stopping], rows.y[stopping]
-    model.fit(rows.x[~stopping], rows.y[~stopping], eval_set=(x, y), early_stopping_rounds=PATIENCE)
-    return model, rows, y - model.predict(x) if rows.is_regression else None
+    watched = rows.x[stopping], rows.y[stopping]
+    model.fit(rows.x[~stopping], rows.y[~stopping], eval_set=watched, early_stopping_rounds=PATIENCE)
+    return with_errors(model, rows, stopping)
+
+
+def without_blanks(rows: Rows) -> tuple[Rows, list[str]]:
+    """For the networks. A blank number becomes the median, and a flag."""
+    rows, categories = with_text(rows)
+    columns = make_column_transformer(
+        ("passthrough", categories),
+        remainder=SimpleImputer(strategy="median", add_indicator=True),
+        verbose_feature_names_out=False,
+    ).set_output(transform="pandas")
+    return rows._replace(x=columns.fit_transform(rows.x), test_x=columns.transform(rows.test_x)), categories
+
+
+def run_realmlp(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
+    """Its tuned defaults, but a classifier stops by its log loss and does not smooth its labels."""
+    import pytabkit
+
+    (rows, categories), stopping = without_blanks(rows), stopping_rows(rows)
+    options = {"random_state": seed, "n_threads": 1, "device": "cpu", "verbosity": 0}
+    if rows.is_regression:
+        model = pytabkit.RealMLP_TD_Regressor(**options)
+    else:
+        model = pytabkit.RealMLP_TD_Classifier(**options, val_metric_name="cross_entropy", use_ls=False)
+    model.fit(rows.x, rows.y, val_idxs=np.flatnonzero(stopping), cat_col_names=categories)
+    return with_errors(model, rows, stopping)
+
+
+def run_tabm(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
+    from benchmarks.peers.tabm_model import TabMModel
+
+    (rows, categories), stopping = without_blanks(rows), stopping_rows(rows)
+    return with_errors(TabMModel(categories, seed).fit(rows.x, rows.y, stopping), rows, stopping)
+
+
+def with_errors(model: Any, rows: Rows, unseen: np.ndarray) -> tuple[Any, Rows, np.ndarray | None]:
+    return model, rows, rows.y[unseen] - model.predict(rows.x[unseen]) if rows.is_regression else None
 
 
 def run_linear(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
@@ -100,7 +138,13 @@ def run_linear(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
     return model.fit(rows.x, rows.y), rows, errors
 
 
-MODELS = {"dither": run_dither, "catboost": run_catboost, "linear": run_linear}
+MODELS = {
+    "dither": run_dither,
+    "catboost": run_catboost,
+    "realmlp": run_realmlp,
+    "tabm": run_tabm,
+    "linear": run_linear,
+}
 
 
 def scores(model: Any, rows: Rows, errors: np.ndarray | None) -> dict[str, float]:
@@ -128,12 +172,12 @@ def scores(model: Any, rows: Rows, errors: np.ndarray | None) -> dict[str, float
 def report(results: pd.DataFrame) -> None:
     means = results.groupby(["table", "model"], sort=False).mean().drop(columns="split")
     errors, seconds = (means[name].unstack(sort=False) for name in ("error", "seconds"))
-    crps = means["crps"].unstack(sort=False).dropna()
-    own = means.xs("dither", level="model").drop(columns="error")
+    crps = means.reindex(columns=["crps"])["crps"].unstack(sort=False).dropna()
+    own = means[means.index.isin(["dither"], level="model")].droplevel("model").drop(columns="error")
     print(errors.join(own).to_string(float_format="{:.4g}".format, na_rep=""))
     print("\nMean rank in RMSE or log loss:", errors.rank(axis=1).mean().round(2).to_dict())
     print("Mean rank in CRPS:", crps.rank(axis=1).mean().round(2).to_dict())
-    if "catboost" in errors:
+    if {"dither", "catboost"} <= set(errors):
         ratios = errors["dither"] / errors["catboost"]
         print(f"At or below CatBoost's error on {(ratios <= 1).sum()} of {len(ratios)} tables.")
         print("Above it:", ratios[ratios > 1].round(3).to_dict())
@@ -163,7 +207,7 @@ def main() -> None:
                 {"split": seed, "table": table, "model": name, **scores(*fitted), "seconds": seconds}
             )
             with options.out.open("a") as file:
-                print(json.dumps(results[-1]), file=file)
+                print(json.dumps(results[-1], default=float), file=file)
     report(pd.DataFrame(results))
 
 

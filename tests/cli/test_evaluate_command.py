@@ -130,3 +130,14 @@ def test_a_table_without_the_target_is_refused(evaluate, regression, houses):
         run = evaluate(regression.model, frame, "--json")
         assert (run.code, run.out) == (1, "")
         assert message in run.err
+
+
+def test_a_target_written_with_a_percent_sign_is_scored_as_training_wrote_it(cli, evaluate, houses, tmp_path):
+    train, new = (houses(80, seed).assign(price=lambda frame: frame.area / 2) for seed in (0, 1))
+    train.to_csv(tmp_path / "train.csv", index=False)
+    model = tmp_path / "model.safetensors"
+    fitted = cli("fit", tmp_path / "train.csv", "--target", "price", "--out", model, "--effort", 0.05)
+    assert fitted.code == 0, fitted.err
+    signed = new.assign(price=new.price.map("{}%".format))
+    plain, found = (parsed(evaluate(model, frame, "--json")) for frame in (new, signed))
+    assert found["rmse"] == pytest.approx(plain["rmse"])

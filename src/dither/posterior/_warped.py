@@ -11,14 +11,14 @@ _BLOCK_VALUES = 2**16
 
 
 def moments_in_blocks(parts: WarpedMixture) -> tuple[Tensor, Tensor]:
-    """Each draw's means and variances."""
-    tensors = (one.flatten(0, -3) for one in (parts.centers, parts.spreads, parts.log_weights))
-    size = max(_BLOCK_VALUES // 2 // parts.centers.shape[-2:].numel(), 1)
+    """Each draw's means and variances. Single precision is finer than the quadrature, and much faster."""
+    tensors = (one.flatten(0, -3).float() for one in (parts.centers, parts.spreads, parts.log_weights))
+    size = max(_BLOCK_VALUES // parts.centers.shape[-2:].numel(), 1)
     blocks = zip(*(one.split(size) for one in tensors), strict=True)
     found = [
         (part.mean, part.variance) for part in (WarpedMixture(*one, scales=parts.scales) for one in blocks)
     ]
-    means, variances = (torch.cat(one).view(parts.batch_shape) for one in zip(*found, strict=True))
+    means, variances = (torch.cat(one).double().view(parts.batch_shape) for one in zip(*found, strict=True))
     return means, variances
 
 

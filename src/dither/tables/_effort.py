@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import pandas as pd
 from torch import Tensor, nn
 
 from dither import priors
@@ -13,6 +14,8 @@ _MOST_ROWS_IN_A_WHOLE_BATCH, _BATCH_SIZE = 1200, 512
 # Few rows need as many steps as many do: their posterior is wider, and a step is no longer.
 _FEWEST_STEPS, _USUAL_STEPS, _STEPS_A_ROOT_ROW = 2000, 12_000, 240
 _FEWEST_AT_LOW_EFFORT = 1000
+# A short run's share of those steps, the parts of it that are compared, and the fall that rejects it.
+_SHORT, _COMPARED, _LEAST_FALL = 0.25, ((0.35, 0.6), (0.75, 1.0)), 0.02
 # Weights times rows. Dearer steps, as on a very wide table, are fewer.
 _DEAR_STEP = 3e6
 # A point estimate's noise level follows its residuals down, so it must stop long before it has converged.
@@ -23,7 +26,31 @@ _FRICTION, _FRICTION_WITH_BATCHES = 0.002, 0.003
 _WARMINGS, _MOST_FRICTION = 6, 0.1
 _BURN_IN, _BURN_IN_WITH_BATCHES = 0.3, 0.5
 # A large network's draws cost more to run, and its data leaves less doubt for them to cover.
-_DRAWS, _DRAWS_OF_A_LARGE_NETWORK, _LARGE_NETWORK = 400, 100, 2000
+_DRAWS, _DRAWS_OF_A_LARGE_NETWORK, _LARGE_NETWORK = 200, 100, 2000
+
+
+def runs(
+    method: str, rows: int, network: nn.Module, chains: int | None, effort: float, *, logits: bool
+) -> list[dict[str, Any]]:
+    """The keywords of `fit` for a short run, and for the full one that is made unless that settles.
+
+    The second starts afresh. From the first's weights, its opening descent would overfit.
+    """
+    short, full = (
+        run_settings(method, rows, network, chains, share * effort, logits=logits) for share in (_SHORT, 1)
+    )
+    return [short, full] if method.startswith("sg") and 2 * short["epochs"] <= full["epochs"] else [full]
+
+
+def has_settled(history: list[dict[str, float]], targets: int | None) -> bool:
+    """Whether the training error has stopped falling.
+
+    That of classes is the NLL itself. For real `targets` a fall of 0.02 in each one's NLL is 2% of its error.
+    """
+    entries = pd.DataFrame(history)
+    progress = entries["step"] / entries["step"].max()
+    middle, end = (entries["nll"][progress.between(*part)].mean() for part in _COMPARED)
+    return bool(middle - end < _LEAST_FALL * (targets or end))
 
 
 def run_settings(

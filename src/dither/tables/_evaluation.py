@@ -11,6 +11,7 @@ import torch
 
 from dither.errors import InputError
 from dither.tables import _baselines
+from dither.tables._codings import Measure
 from dither.tables._columns import known_labels
 from dither.tables._encoding import Encoded
 from dither.tables._names import as_text, counted, label_key, listed, quoted
@@ -91,6 +92,9 @@ def evaluate_table(model: Any, inputs: pd.DataFrame, column: pd.Series) -> Evalu
         raise InputError(f"No row has a value for the target {quoted(column.name)}, so none can be scored.")
     if skipped := int((counting & ~present).sum()):
         notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(column.name)}.")
+    if "target" in model._about:
+        values, assumed = Measure(**model._about["target"]).read(column, "number", na)
+        column, notes = pd.Series(values, column.index, name=column.name), notes + assumed
     if not kept.all():
         inputs, column = inputs[kept], column[kept]
     found = evaluate(model, inputs, column, RowFacts.read(inputs, roles, na))

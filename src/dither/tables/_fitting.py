@@ -1,5 +1,6 @@
 """The two fits of a study: a trial that is scored on held-out rows, and the model that is kept."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -44,6 +45,8 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
     truth = Truth.of(y, facts.sample_weight, facts.groups).per_unit(facts.exposure)
     model._about["roles"] = study.roles
+    if study.measure is not None:
+        model._about["target"] = dataclasses.asdict(study.measure)
     model._about["conventions"] = study.conventions
     model._about["baselines"] = {
         LINEAR: _baselines.linear(model._encoder, settled, truth, classes),

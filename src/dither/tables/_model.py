@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dither import _random, _warning
 from dither.posterior._arguments import spread_rows
 from dither.posterior._posterior import Posterior
-from dither.tables._effort import run_settings
+from dither.tables._effort import has_settled, runs
 from dither.tables._ruined_draws import without_ruined_draws
 from dither.training._fit import fit
 
@@ -66,16 +66,18 @@ def train(
         network = make_network([inputs, *hidden, outputs], activations)
     if bias is not None:
         network.get_parameter(f"{len(network) - 1}.bias").data = torch.from_numpy(bias).float()
-    run = run_settings(method, rows, network, chains, effort, logits=likelihood == "categorical")
+    logits = likelihood == "categorical"
+    shared = {"likelihood": likelihood, "method": method, "seed": seed, "progress": progress}
     if (weights != 1).any():
-        run["sample_weight"] = torch.from_numpy(weights)
-    with _warning.silenced():
-        posterior = fit(
-            network, (x, y), likelihood=likelihood, method=method, seed=seed, progress=progress, **run
-        )
-    if not posterior.num_draws:
-        return posterior
-    return without_ruined_draws(posterior, _losses(posterior, x, y, weights))
+        shared["sample_weight"] = torch.from_numpy(weights)
+    for run in runs(method, rows, network, chains, effort, logits=logits):
+        with _warning.silenced():
+            posterior = fit(network, (x, y), **shared, **run)
+        if posterior.num_draws:
+            posterior = without_ruined_draws(posterior, _losses(posterior, x, y, weights))
+        if has_settled(posterior.history, None if logits else y.shape[1]):
+            break
+    return posterior
 
 
 @torch.no_grad()

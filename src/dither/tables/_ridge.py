@@ -28,7 +28,8 @@ class Ridge:
 
         model = RidgeCV(
             len(y) * _PENALTIES,
-            scoring="neg_mean_squared_error",
+            # With a scorer it keeps the predictions. A named one checks its input on each of many calls.
+            scoring=lambda _, predicted, truth: -np.square(predicted - truth).mean(),
             alpha_per_target=True,
             store_cv_results=True,
         )

@@ -10,6 +10,7 @@ import pandas as pd
 from dither.errors import InputError
 from dither.tables import _holdout
 from dither.tables._cells import cell_at
+from dither.tables._codings import Measure
 from dither.tables._columns import as_dates, kind_of, read_dates, read_numbers
 from dither.tables._encoding import Encoder
 from dither.tables._groups import likely_group
@@ -32,6 +33,7 @@ class Study:
     inputs: pd.DataFrame
     y: np.ndarray  # Numbers, or places among the classes.
     classes: np.ndarray | None
+    measure: Measure | None  # How a later table's target is read, if it is a number.
     na: tuple[str, ...]
     conventions: dict[str, str]  # Of the file. They are saved with the model.
     readings: dict[str, str]  # How each column of the table was read, by name.
@@ -130,6 +132,7 @@ def prepare(
         inputs=inputs,
         y=y,
         classes=found.classes,
+        measure=Measure.fit(frame[target], "number", na)[0] if found.classes is None else None,
         na=tuple(na),
         conventions=table.conventions,
         readings=readings,

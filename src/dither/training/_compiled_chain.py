@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dither.kernels._noise import derive_key
 from dither.posterior._data import Source
-from dither.training._chain import Chain
+from dither.training._chain import MOST_REPORTS, Chain
 from dither.training._dense import as_loop_reads, layers_of, loss_of, with_standardisers
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
@@ -17,6 +17,7 @@ _WORK_A_LEAP = 6e8
 _WORK_TO_UPDATE_A_WEIGHT = 40
 # A learned prior's scales move only between calls. A network's weights take long to follow them anyway.
 _LONGEST_LEAP, _LONGEST_WITH_SCALES, _LONGEST_WITH_SCALES_IN_ONE_LAYER = 1000, 100, 20
+_FEWEST_REPORTS = 30
 _ORDER_STREAM = 2
 
 
@@ -34,6 +35,8 @@ class CompiledChain(Chain):
                 _LONGEST_WITH_SCALES if len(layers_of(self.module)) > 1 else _LONGEST_WITH_SCALES_IN_ONE_LAYER
             )
         self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
+        # A report ends a leap.
+        self._reports = min(max(plan.steps // self._leap, _FEWEST_REPORTS), MOST_REPORTS)
         self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:

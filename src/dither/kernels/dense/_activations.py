@@ -49,6 +49,7 @@ def leaky_relu(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def elu(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, alpha = _arrays(row)
     for i in range(count):
         x = values[i]
@@ -59,6 +60,7 @@ def elu(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def sigmoid(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, _ = _arrays(row)
     for i in range(count):
         values[i], slopes[i] = _sigmoid_parts(values[i])
@@ -67,6 +69,7 @@ def sigmoid(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def tanh(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, _ = _arrays(row)
     for i in range(count):
         x = values[i]
@@ -79,6 +82,7 @@ def tanh(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def silu(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, _ = _arrays(row)
     for i in range(count):
         x = values[i]
@@ -89,6 +93,7 @@ def silu(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def softplus(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, _ = _arrays(row)
     for i in range(count):
         value, ratio = softplus_parts(values[i])
@@ -98,6 +103,7 @@ def softplus(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def gelu(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     values, slopes, _ = _arrays(row)
     for i in range(count):
         x = values[i]

@@ -14,6 +14,7 @@ from dither.kernels.dense._steps import TILE
 from dither.kernels.dense._vectors import floats
 from dither.kernels.fused._compile import helper
 from dither.kernels.fused._elementary import HALF, ONE, ZERO, exp_of_size, flushed, log32
+from dither.kernels.fused._intrinsics import use_widest_vectors
 from dither.likelihoods import _LogisticMixture
 
 _GAINS, _WIDEST = _LogisticMixture.GAINS, f32(_LogisticMixture.WIDEST)
@@ -85,6 +86,7 @@ def _row(values: Any, i: int, floor: Any, share: Any) -> None:
 
 
 def logistic_mixture(row: Any, stride: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     loss = carray(row, 1)[0]
     share, floor, targets, total = f32(loss.share), f32(loss.spread), loss.width // _OUTPUTS, 0.0
     for index in range(targets):

@@ -1,35 +1,47 @@
 """The matrix products of a layer, for matrices so small that a BLAS call would cost more than they do.
 
-A layer's values lie unit by unit, each with its `rows` rows side by side, and `rows` is a multiple of 16.
+A layer's values lie unit by unit, each with its `rows` rows side by side, in whole `ROW_GROUP`s.
 Arguments named for tensors are addresses. Where the units do not fill a block, the last one is repeated.
 """
 
 from typing import Any
 
-from dither.kernels.dense._vectors import add, floats, load8, load16, repeat8, repeat16, store, times, totals
+from dither.kernels.dense._vectors import (
+    LANES,
+    add,
+    floats,
+    load8,
+    load_pair,
+    load_register,
+    repeat_pair,
+    repeat_register,
+    store,
+    times,
+    totals,
+)
 from dither.kernels.fused._compile import helper
 from dither.kernels.fused._elementary import ZERO
 
-ROW_GROUP = 16
+ROW_GROUP = 2 * LANES
 
 
 @helper
 def _four_units(units: tuple[int, ...], source: int, weight: int, terms: int, skip: int, rows: int) -> Any:
-    """For 16 rows. `units` has each unit's first weight, and the later ones are `skip` apart."""
+    """For a group of rows. `units` has each unit's first weight, and the later ones are `skip` apart."""
     values, weights = floats(source), floats(weight)
-    a = b = c = d = repeat16(ZERO)
+    a = b = c = d = repeat_pair(ZERO)
     for term in range(terms):
-        x, at = load16(values, term * rows), term * skip
-        a = add(a, times(x, repeat16(weights[units[0] + at])))
-        b = add(b, times(x, repeat16(weights[units[1] + at])))
-        c = add(c, times(x, repeat16(weights[units[2] + at])))
-        d = add(d, times(x, repeat16(weights[units[3] + at])))
+        x, at = load_pair(values, term * rows), term * skip
+        a = add(a, times(x, repeat_pair(weights[units[0] + at])))
+        b = add(b, times(x, repeat_pair(weights[units[1] + at])))
+        c = add(c, times(x, repeat_pair(weights[units[2] + at])))
+        d = add(d, times(x, repeat_pair(weights[units[3] + at])))
     return a, b, c, d
 
 
 @helper
-def _block(first: int, size: int) -> tuple[int, int, int, int]:
-    return first, min(first + 1, size - 1), min(first + 2, size - 1), min(first + 3, size - 1)
+def block(first: int, size: int) -> tuple[int, int, int, int]:
+    return min(first, size - 1), min(first + 1, size - 1), min(first + 2, size - 1), min(first + 3, size - 1)
 
 
 @helper
@@ -37,14 +49,14 @@ def forward(source: int, weight: int, bias: int, target: int, inputs: int, outpu
     """target = weight·source + bias"""
     out, biases = floats(target), floats(bias)
     for first in range(0, outputs, 4):
-        i, j, k, m = _block(first, outputs)
+        i, j, k, m = block(first, outputs)
         starts = i * inputs, j * inputs, k * inputs, m * inputs
         for row in range(0, rows, ROW_GROUP):
             a, b, c, d = _four_units(starts, source + 4 * row, weight, inputs, 1, rows)
-            store(out, i * rows + row, add(a, repeat16(biases[i])))
-            store(out, j * rows + row, add(b, repeat16(biases[j])))
-            store(out, k * rows + row, add(c, repeat16(biases[k])))
-            store(out, m * rows + row, add(d, repeat16(biases[m])))
+            store(out, i * rows + row, add(a, repeat_pair(biases[i])))
+            store(out, j * rows + row, add(b, repeat_pair(biases[j])))
+            store(out, k * rows + row, add(c, repeat_pair(biases[k])))
+            store(out, m * rows + row, add(d, repeat_pair(biases[m])))
 
 
 @helper
@@ -52,12 +64,12 @@ def backward(errors: int, weight: int, slopes: int, inputs: int, outputs: int, r
     """slopes *= weightᵀ·errors, which turns them into the errors of the layer below."""
     out = floats(slopes)
     for first in range(0, inputs, 4):
-        units = i, j, k, m = _block(first, inputs)
+        units = i, j, k, m = block(first, inputs)
         for row in range(0, rows, ROW_GROUP):
             a, b, c, d = _four_units(units, errors + 4 * row, weight, outputs, inputs, rows)
             # All loads before any store, or a repeated unit would be multiplied twice.
-            a, b = times(a, load16(out, i * rows + row)), times(b, load16(out, j * rows + row))
-            c, d = times(c, load16(out, k * rows + row)), times(d, load16(out, m * rows + row))
+            a, b = times(a, load_pair(out, i * rows + row)), times(b, load_pair(out, j * rows + row))
+            c, d = times(c, load_pair(out, k * rows + row)), times(d, load_pair(out, m * rows + row))
             store(out, i * rows + row, a)
             store(out, j * rows + row, b)
             store(out, k * rows + row, c)
@@ -76,17 +88,20 @@ def add_outer(errors: int, source: int, blocks: int, inputs: int, outputs: int, 
     for upper in range(0, outputs, 2):
         lower = min(upper + 1, outputs - 1)
         for first in range(0, inputs, 4):
-            i, j, k, m = _block(first, inputs)
-            a = b = c = d = e = f = g = h = repeat8(ZERO)
-            for row in range(0, rows, 8):
-                above, below = load8(error, upper * rows + row), load8(error, lower * rows + row)
-                x = load8(values, i * rows + row)
+            i, j, k, m = block(first, inputs)
+            a = b = c = d = e = f = g = h = repeat_register(ZERO)
+            for row in range(0, rows, LANES):
+                above, below = (
+                    load_register(error, upper * rows + row),
+                    load_register(error, lower * rows + row),
+                )
+                x = load_register(values, i * rows + row)
                 a, e = add(a, times(above, x)), add(e, times(below, x))
-                x = load8(values, j * rows + row)
+                x = load_register(values, j * rows + row)
                 b, f = add(b, times(above, x)), add(f, times(below, x))
-                x = load8(values, k * rows + row)
+                x = load_register(values, k * rows + row)
                 c, g = add(c, times(above, x)), add(g, times(below, x))
-                x = load8(values, m * rows + row)
+                x = load_register(values, m * rows + row)
                 d, h = add(d, times(above, x)), add(h, times(below, x))
             store(out, at, add(load8(out, at), totals((a, b, c, d, e, f, g, h))))
             at += 8
@@ -110,14 +125,14 @@ def take_blocks(blocks: int, gradient: int, inputs: int, outputs: int) -> None:
 @helper
 def add_row_sums(errors: int, sums: int, outputs: int, rows: int) -> None:
     """`sums` has room for a whole number of eights."""
-    error, out, last = floats(errors), floats(sums), outputs - 1
+    error, out = floats(errors), floats(sums)
     for first in range(0, outputs, 8):
-        i, j, k, m = _block(first, outputs)
-        n, o, p, q = _block(min(first + 4, last), outputs)
-        a = b = c = d = e = f = g = h = repeat8(ZERO)
-        for row in range(0, rows, 8):
-            a, b = add(a, load8(error, i * rows + row)), add(b, load8(error, j * rows + row))
-            c, d = add(c, load8(error, k * rows + row)), add(d, load8(error, m * rows + row))
-            e, f = add(e, load8(error, n * rows + row)), add(f, load8(error, o * rows + row))
-            g, h = add(g, load8(error, p * rows + row)), add(h, load8(error, q * rows + row))
+        i, j, k, m = block(first, outputs)
+        n, o, p, q = block(first + 4, outputs)
+        a = b = c = d = e = f = g = h = repeat_register(ZERO)
+        for row in range(0, rows, LANES):
+            a, b = add(a, load_register(error, i * rows + row)), add(b, load_register(error, j * rows + row))
+            c, d = add(c, load_register(error, k * rows + row)), add(d, load_register(error, m * rows + row))
+            e, f = add(e, load_register(error, n * rows + row)), add(f, load_register(error, o * rows + row))
+            g, h = add(g, load_register(error, p * rows + row)), add(h, load_register(error, q * rows + row))
         store(out, first, add(load8(out, first), totals((a, b, c, d, e, f, g, h))))

@@ -8,7 +8,7 @@ from numba import carray, uint64
 
 from dither.kernels.dense import _products as products
 from dither.kernels.dense._products import ROW_GROUP
-from dither.kernels.dense._vectors import floats
+from dither.kernels.dense._vectors import floats, load8, store, transposed
 from dither.kernels.fused._compile import helper
 from dither.kernels.fused._elementary import ZERO
 from dither.kernels.fused._intrinsics import call_kernel
@@ -16,7 +16,7 @@ from dither.kernels.fused._philox import BLOCK, philox
 from dither.kernels.fused._rules import sum_of_products
 
 # Rows go through the network this many at a time, so that its values stay in the cache.
-TILE = 9 * ROW_GROUP
+TILE = 160
 # In place of the key that shuffles the rows, which is never negative.
 IN_ORDER = -1
 
@@ -70,6 +70,34 @@ def _padded(rows: int) -> int:
 
 
 @helper
+def _eight_of(order: Any, first: int, last: int) -> Any:
+    i, j, k, m = products.block(first, last + 1)
+    n, o, p, q = products.block(first + 4, last + 1)
+    return order[i], order[j], order[k], order[m], order[n], order[o], order[p], order[q]
+
+
+@helper
+def _copy_rows(source: int, chosen: Any, width: int, target: int, stride: int) -> None:
+    """Eight rows become eight neighbouring places in each of `width` lines."""
+    values, out = floats(source), floats(target)
+    if width < 8:
+        for place in range(8):
+            for column in range(width):
+                out[column * stride + place] = values[chosen[place] * width + column]
+        return
+    for start in range(0, width, 8):
+        first = min(start, width - 8)
+        at = floats(source + 4 * first)
+        a, b = load8(at, chosen[0] * width), load8(at, chosen[1] * width)
+        c, d = load8(at, chosen[2] * width), load8(at, chosen[3] * width)
+        e, f = load8(at, chosen[4] * width), load8(at, chosen[5] * width)
+        g, h = load8(at, chosen[6] * width), load8(at, chosen[7] * width)
+        lines = transposed((a, b, c, d, e, f, g, h))
+        for column in range(8):
+            store(out, (first + column) * stride, lines[column])
+
+
+@helper
 def _load_batch(data: Any, order: Any, step: int) -> int:
     """Copies the step's rows into tiles, inputs first and then targets. Returns how many there are."""
     epoch, batch = step // data.batches, step % data.batches
@@ -81,16 +109,14 @@ def _load_batch(data: Any, order: Any, step: int) -> int:
     if data.batch == batch:
         return rows
     data.batch = batch
-    x, y, inputs, targets, size = floats(data.x), floats(data.y), data.inputs, data.targets, _tile_rows(rows)
+    inputs, targets, size, last = data.inputs, data.targets, _tile_rows(rows), first + rows - 1
     for start in range(0, rows, size):
-        tile, stride = floats(data.tiles + 4 * start * (inputs + targets)), _padded(min(size, rows - start))
-        for place in range(stride):
+        tile, stride = data.tiles + 4 * start * (inputs + targets), _padded(min(size, rows - start))
+        for place in range(0, stride, 8):
             # The padding repeats a real row, so it cannot overflow by itself.
-            row = order[first + min(start + place, rows - 1)]
-            for i in range(inputs):
-                tile[i * stride + place] = x[row * inputs + i]
-            for i in range(targets):
-                tile[(inputs + i) * stride + place] = y[row * targets + i]
+            chosen = _eight_of(order, first + start + place, last)
+            _copy_rows(data.x, chosen, inputs, tile + 4 * place, stride)
+            _copy_rows(data.y, chosen, targets, tile + 4 * (inputs * stride + place), stride)
     return rows
 
 

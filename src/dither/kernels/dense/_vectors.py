@@ -1,12 +1,15 @@
 """Vectors of float32 as values in Numba code. LLVM splits them to fit the machine's registers."""
 
+import functools
 from typing import Any
 
-from llvmlite import ir
-from numba import types
+from llvmlite import binding, ir
+from numba import config, types
 from numba.extending import intrinsic, models, register_model
 
 _FLOATS = types.CPointer(types.float32)
+# The floats in a register. Eight independent sums of this width keep a processor's multipliers busy.
+LANES = 16 if config.CPU_NAME is None and binding.get_host_cpu_features().get("avx512f") else 8
 
 
 class _Vector(types.Type):
@@ -64,6 +67,8 @@ def _makers(lanes: int) -> tuple[Any, Any]:
 
 load8, repeat8 = _makers(8)
 load16, repeat16 = _makers(16)
+load_register, repeat_register = _makers(LANES)
+load_pair, repeat_pair = _makers(2 * LANES)
 
 
 @intrinsic
@@ -91,18 +96,41 @@ add, times = _arithmetic("fadd"), _arithmetic("fmul")
 
 @intrinsic
 def totals(_context: Any, vectors: Any) -> Any:
-    """The sum of each of eight vectors of eight, as one vector."""
-    # The first two rounds stay within halves of a register, where shuffles are cheap.
-    neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-    halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+    """The sum of each of eight registers, as one vector of eight."""
+    # The first two rounds stay within groups of four lanes, where shuffles are cheap.
+    neighbours = [
+        [group + place + odd for group in range(0, LANES, 4) for place in (0, 2, LANES, LANES + 2)]
+        for odd in (0, 1)
+    ]
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        parts = [builder.extract_value(arguments[0], index) for index in range(8)]
-        for picks in (neighbours, neighbours, halves):
-            parts = [
-                builder.fadd(*(_shuffle(builder, first, second, lanes) for lanes in picks))
-                for first, second in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        return parts[0]
+        def folded(first: Any, second: Any, picks: list[list[int]]) -> Any:
+            return builder.fadd(*(_shuffle(builder, first, second, lanes) for lanes in picks))
 
-    return vectors.dtype(vectors), generate
+        parts = [builder.extract_value(arguments[0], index) for index in range(8)]
+        while len(parts) > 2:
+            parts = [folded(*pair, neighbours) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        groups = [[*range(at, at + 4), *range(LANES + at, LANES + at + 4)] for at in range(0, LANES, 4)]
+        halves = [folded(*parts, groups[at : at + 2]) for at in range(0, len(groups), 2)]
+        return functools.reduce(builder.fadd, halves)
+
+    return _Vector(8)(vectors), generate
+
+
+@intrinsic
+def transposed(_context: Any, vectors: Any) -> Any:
+    """Of eight vectors of eight."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        parts = [builder.extract_value(arguments[0], index) for index in range(8)]
+        for span in 1, 2, 4:
+            # Swaps the corners of each square of twice the span.
+            lower = [lane - span + 8 if lane & span else lane for lane in range(8)]
+            upper = [lane + 8 if lane & span else lane + span for lane in range(8)]
+            parts = [
+                _shuffle(builder, parts[at & ~span], parts[at | span], upper if at & span else lower)
+                for at in range(8)
+            ]
+        return context.make_tuple(builder, signature.return_type, parts)
+
+    return vectors(vectors), generate

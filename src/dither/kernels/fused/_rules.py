@@ -239,6 +239,7 @@ def preconditioned(row: Any, start: int, count: int, scratch: Any) -> float:
 
 
 def change(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
     job = carray(row, 1)[0]
     weights = _block(job.weights, start, count, scratch)
     product, num_data = weights.dtype.type(job.last_product), weights.dtype.type(1 / job.prior_scale)
