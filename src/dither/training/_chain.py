@@ -22,7 +22,7 @@ from dither.training._problem import Problem
 from dither.training._rescaling import Rescaling
 from dither.training._sample_weight import mean_nll
 
-MOST_REPORTS = 100
+_MOST_REPORTS = 100
 _VALIDATION_BATCH = 1024
 
 
@@ -43,7 +43,7 @@ class Chain:
         self.step, self.end = 0, end
         self._seed, self._plan, self._problem = seed, plan, problem
         self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
-        self._nll_sum, self._nll_rows, self._reports = 0.0, 0, MOST_REPORTS
+        self._nll_sum, self._nll_rows, self._reports = 0.0, 0, _MOST_REPORTS
         self.exact_move: Rescaling | BiasMove | None = None  # made between steps
         self._resumed_generators: list[Tensor] | None = None
 

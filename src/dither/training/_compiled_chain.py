@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dither.kernels._noise import derive_key
 from dither.posterior._data import Source
-from dither.training._chain import MOST_REPORTS, Chain
+from dither.training._chain import Chain
 from dither.training._dense import as_loop_reads, layers_of, loss_of, with_standardisers
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
@@ -36,7 +36,7 @@ class CompiledChain(Chain):
             )
         self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
         # A report ends a leap.
-        self._reports = min(max(plan.steps // self._leap, _FEWEST_REPORTS), MOST_REPORTS)
+        self._reports = min(max(plan.steps // self._leap, _FEWEST_REPORTS), self._reports)
         self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
