@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dither import likelihoods
 from dither._logistic_mixture import Scale
-from dither.posterior._prediction import predict
+from dither._prediction._prediction import predict
 
 SCALES = {
     "real": Scale(shift=0.3, stretch=0.5),

@@ -18,17 +18,13 @@ if TYPE_CHECKING:
         priors,
         schedules,
     )
+    from dither._estimators import BayesianClassifier, BayesianRegressor
+    from dither._methods import MAP, SGHMC, SGLD, BayesByBackprop
+    from dither._posterior import Posterior
+    from dither._prediction import Classification, Regression
+    from dither._training import fit
     from dither.bandits import ThompsonAgent
     from dither.loading import load
-    from dither.optim._bayes_by_backprop import BayesByBackprop
-    from dither.optim._map import MAP
-    from dither.optim._sghmc import SGHMC
-    from dither.optim._sgld import SGLD
-    from dither.posterior._posterior import Posterior
-    from dither.posterior._prediction import Classification, Regression
-    from dither.tables._classifier import BayesianClassifier
-    from dither.tables._regressor import BayesianRegressor
-    from dither.training._fit import fit
 
 __all__ = [
     "MAP",
@@ -55,17 +51,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "MAP": "optim._map",
-    "SGHMC": "optim._sghmc",
-    "SGLD": "optim._sgld",
-    "BayesByBackprop": "optim._bayes_by_backprop",
-    "BayesianClassifier": "tables._classifier",
-    "BayesianRegressor": "tables._regressor",
-    "Classification": "posterior._prediction",
-    "Posterior": "posterior._posterior",
-    "Regression": "posterior._prediction",
+    "MAP": "_methods",
+    "SGHMC": "_methods",
+    "SGLD": "_methods",
+    "BayesByBackprop": "_methods",
+    "BayesianClassifier": "_estimators",
+    "BayesianRegressor": "_estimators",
+    "Classification": "_prediction",
+    "Posterior": "_posterior",
+    "Regression": "_prediction",
     "ThompsonAgent": "bandits",
-    "fit": "training._fit",
+    "fit": "_training",
     "load": "loading",
 }
 

@@ -4,16 +4,17 @@ from typing import Any
 
 from torch import nn
 
+from dither import _archive
+from dither._distributed import inner_module
+from dither._posterior import Posterior, parameter_shapes, rebuild_posterior
+from dither._replacing import PathLike
 from dither.errors import FileError, InputError
-from dither.optim._wrappers import inner_module
-from dither.posterior import _archive, _file
-from dither.posterior._posterior import Posterior
 
 __all__ = ["load"]
 
 
 def load(
-    path: _archive.PathLike,
+    path: PathLike,
     model: nn.Module | None = None,
     *,
     likelihood: Any = None,
@@ -40,13 +41,13 @@ def load(
                 f"{path} holds an estimator, which has its own network. Open it with dither.load(path) alone."
             )
         # Imported here, so that opening a posterior does not wait for pandas and scikit-learn.
-        from dither.tables._estimator_file import rebuild
+        from dither._estimators import rebuild_estimator
 
-        return rebuild(tree, path)
+        return rebuild_estimator(tree, path)
     if kind == "bandit agent":
         if on_disk or likelihood is not None or family is not None:
             raise InputError(f"{path} holds an agent, which takes no likelihood=, family= or on_disk=.")
-        from dither.bandits._file import rebuild as rebuild_agent
+        from dither.bandits import rebuild_agent
 
         return rebuild_agent(tree, path, model)
     if not isinstance(model, nn.Module):
@@ -56,7 +57,7 @@ def load(
         )
     try:
         # A file may have been saved from a wrapped module, with the wrapper in its names.
-        model = model if tree["shapes"].keys() == _file.shapes(model).keys() else inner_module(model)
-        return Posterior(*_file.rebuild(tree, path, model, likelihood, family), tree["record"])
+        model = model if tree["shapes"].keys() == parameter_shapes(model).keys() else inner_module(model)
+        return Posterior(*rebuild_posterior(tree, path, model, likelihood, family), tree["record"])
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise FileError(f"{path} does not have the layout of a posterior ({error!r}).") from error

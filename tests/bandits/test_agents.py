@@ -12,9 +12,9 @@ from scipy import sparse
 from torch import nn
 
 import dither
+from dither._archive import _container
 from dither.bandits import EpsilonGreedyAgent, GreedyAgent, LinearThompsonAgent, ThompsonAgent, play
 from dither.errors import FileError, InputError
-from dither.posterior import _archive
 
 QUICK = {"steps": 3, "batch_size": 8, "warm_up": 4, "buffer_size": 16}
 AGENTS = {
@@ -192,7 +192,7 @@ def test_load_says_what_it_needs(tmp_path):
         dither.load(given, nn.Linear(3, 5))
     with pytest.raises(FileError, match=r"'weight' is torch\.float32 in .* torch\.float64 in the model"):
         dither.load(given, nn.Linear(3, 4).double())
-    _archive.write(given, "bandit agent", _archive.read(given, "bandit agent") | {"trained": ["weight"]})
+    _container.write(given, "bandit agent", _container.read(given, "bandit agent") | {"trained": ["weight"]})
     with pytest.raises(FileError, match="requires_grad for 'bias'"):
         dither.load(given, nn.Linear(3, 4))
 
@@ -212,8 +212,8 @@ def test_load_says_what_it_needs(tmp_path):
 def test_a_tree_with_another_layout_is_refused(edit, tmp_path):
     path = tmp_path / "agent"
     started("sghmc").save(path)
-    edit(tree := _archive.read(path, "bandit agent"))
-    _archive.write(path, "bandit agent", tree)
+    edit(tree := _container.read(path, "bandit agent"))
+    _container.write(path, "bandit agent", tree)
     with pytest.raises(FileError, match="layout of an agent"):
         dither.load(path)
 

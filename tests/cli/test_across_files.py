@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dither.tables._columns import kind_of, known_labels, read_numbers
-from dither.tables._effects import _grid
-from dither.tables._encoding import Encoder
-from dither.tables._reading import read_table
-from dither.tables._suspicions import missing_codes, wild_target
+from dither._reading._columns import kind_of, known_labels, read_numbers
+from dither._reading._encoder import Encoder
+from dither._reading._files._table import read_table
+from dither._scoring._effects import _grid
+from dither._study._leak_checks import missing_codes, wild_target
 
 
 def test_categories_are_spread_only_for_the_rows_asked_for():

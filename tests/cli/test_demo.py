@@ -8,10 +8,10 @@ import torch
 from matplotlib.image import imread
 
 import dither
+from dither._demo import _data, _experiment
+from dither._estimators._network import _training
 from dither.cli import main
-from dither.demo import _data, _experiment
 from dither.errors import DitherWarning, DivergenceError
-from dither.tables import _model
 
 
 def run_demo(*arguments):
@@ -68,7 +68,7 @@ def test_a_short_run_prints_saves_and_turns_warnings_into_notes(tmp_path, monkey
     monkeypatch.setitem(vars(dither), "fit", fit)
     monkeypatch.setattr(_experiment, "run", functools.partial(_experiment.run, epochs=5, validate=True))
     monkeypatch.setattr(
-        _model, "train", lambda *data, real=_model.train, **how: real(*data, **how | {"effort": 0.1})
+        _training, "train", lambda *data, real=_training.train, **how: real(*data, **how | {"effort": 0.1})
     )
     monkeypatch.chdir(tmp_path)
     assert run_demo() == 0

@@ -8,13 +8,15 @@ import pandas as pd
 import pytest
 
 import dither
+from dither._estimators._network import _training
+from dither._estimators._targets._numeric_targets import LIKELIHOODS
+from dither._reading._files._table import Table
+from dither._report import _page
+from dither._scoring import _fitting
+from dither._study import _holdout
+from dither._study._study import prepare
+from dither._study._task import choose_task
 from dither.cli import _fit
-from dither.report import _page
-from dither.tables import _fitting, _holdout, _model
-from dither.tables._numeric_targets import LIKELIHOODS
-from dither.tables._reading import Table
-from dither.tables._study import prepare
-from dither.tables._task import choose_task
 
 
 def scores(output, name):
@@ -176,7 +178,7 @@ def test_a_stray_word_in_the_target_is_named_with_its_line(fit, houses):
 
 
 def test_the_choices_are_the_estimators():
-    assert tuple(_fit.Method) == _model.METHODS
+    assert tuple(_fit.Method) == _training.METHODS
     assert tuple(_fit.Likelihood) == LIKELIHOODS
 
 

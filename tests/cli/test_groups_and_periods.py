@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from dither._reading._files._table import Table, read_table
+from dither._study._groups import likely_group
+from dither._study._study import prepare
 from dither.errors import InputError
-from dither.tables._groups import likely_group
-from dither.tables._reading import Table, read_table
-from dither.tables._study import prepare
 
 
 def visits(patients=40):

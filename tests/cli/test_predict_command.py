@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import dither
-from dither.tables import _estimator, _prediction_table
-from dither.tables._writing import lines, number_cells, text_cells
+from dither._estimators import _estimator
+from dither._reading._writing import lines, number_cells, text_cells
+from dither._scoring import _prediction_table
 
 REGRESSION = ["mean", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
 QUICK = {"effort": 0.05, "chains": 1, "random_state": 0}

@@ -7,13 +7,13 @@ from scipy import special
 from sklearn import metrics
 
 import dither
+from dither._reading._columns import Labels
+from dither._reading._files._table import Table
+from dither._scoring._evaluation import evaluate_table
+from dither._scoring._traces import traces
+from dither._scoring._truth import Truth
+from dither._study._study import prepare
 from dither.errors import InputError
-from dither.tables._evaluation import evaluate_table
-from dither.tables._reading import Table
-from dither.tables._scores import Labels
-from dither.tables._study import prepare
-from dither.tables._traces import traces
-from dither.tables._truth import Truth
 
 
 def policies(rows=600, seed=0):

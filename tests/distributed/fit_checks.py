@@ -76,7 +76,7 @@ def check_the_first_chain_decides_where_all_stop():
     easy = {"likelihood": dither.likelihoods.Gaussian(0.3), "prior": dither.priors.Normal(1.0)}
     assert assert_as_one_process(linear, epochs=None, **easy).settings["epochs"] < 22_000
     with mock.patch(
-        "dither.training._run._has_mixed", lambda chain, *_: chain.index == 0 and chain.step > 4500
+        "dither._training._run._has_mixed", lambda chain, *_: chain.index == 0 and chain.step > 4500
     ):
         # The second call with the checkpoint resumes a finished run.
         for checkpoint in None, folder() / "early", folder() / "early":

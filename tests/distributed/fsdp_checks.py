@@ -39,8 +39,8 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import dither
+from dither import _updates
 from dither.errors import DivergenceError, InputError, StateError
-from dither.kernels import _jobs as jobs
 
 
 class Recomputing(nn.Sequential):
@@ -72,15 +72,15 @@ def whole_state(model):
 @contextlib.contextmanager
 def noise_that_ignores_sharding(optimizer):
     """Gives each shard its rows of the whole tensor's noise, so that runs can be compared step by step."""
-    real, slots = jobs.Noise, {slot.index: (place, slot) for place, slot in enumerate(optimizer._slots)}
+    real, slots = _updates.Noise, {slot.index: (place, slot) for place, slot in enumerate(optimizer._slots)}
 
     def noise(kind, key, tensor, tick):
         place, slot = slots[tensor]
         generator = torch.Generator().manual_seed((key + 100 * tick + place) % 2**32)
         whole = torch.randn(slot.parameter.shape, generator=generator, dtype=torch.float64)
-        return real(jobs.GIVEN, key, tensor, tick, slot.take(whole).clone())
+        return real(_updates.GIVEN, key, tensor, tick, slot.take(whole).clone())
 
-    with mock.patch.object(jobs, "Noise", noise):
+    with mock.patch.object(_updates, "Noise", noise):
         yield
 
 
@@ -119,12 +119,12 @@ def check_a_likelihood_inside_the_model_can_be_left_unsharded():
 
 
 def check_scales_are_fitted_to_whole_tensors():
-    with mock.patch("dither.optim._bayes_by_backprop._STEPS_BEFORE_SCALE_FITS", 10):
+    with mock.patch("dither._methods._bayes_by_backprop._STEPS_BEFORE_SCALE_FITS", 10):
         assert_matches_one_process("bbb")
 
 
 def check_friction_is_tuned_on_whole_tensors():
-    with mock.patch("dither.optim._tuner._FEWEST_VISITS", 3):
+    with mock.patch("dither._methods._adaptation._tuner._FEWEST_VISITS", 3):
         ours, alone = (
             one.posterior().settings["friction"] for one in assert_matches_one_process("tuned sghmc")
         )
@@ -132,7 +132,7 @@ def check_friction_is_tuned_on_whole_tensors():
 
 
 def check_the_longest_step_follows_whole_tensors():
-    with mock.patch("dither.optim._tuner._LONGEST_TURN", 1e-5):
+    with mock.patch("dither._methods._adaptation._tuner._LONGEST_TURN", 1e-5):
         assert_matches_one_process("tuned sgld")
 
 

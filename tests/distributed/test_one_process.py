@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dither
+from dither._optim._replicas._replica_check import digests
+from dither._training._processes._single_process import SingleProcess
 from dither.errors import InputError
-from dither.optim._agreement import digests
-from dither.training._team import Team
 
 
 @settings(derandomize=True, deadline=None)
@@ -17,7 +17,7 @@ from dither.training._team import Team
 def test_every_chain_has_one_rank_and_rank_0_has_the_first(chains, size):
     shares = []
     for rank in range(size):
-        team = Team()
+        team = SingleProcess()
         team.rank, team.size = rank, size
         shares.append(team.share(chains))
     assert [chain for share in shares for chain in share] == list(range(chains))

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from optim.architectures import make_task
 from optim.methods import BURN_IN, METHODS, SELF_TUNED, build, saved_weights, train
-from rule_cases import PRIORS, RULES, as_on_a_gpu, assert_follows_the_plain_rule, make_job
+from rule_cases import PRIORS, RULES, as_on_a_gpu, assert_follows_the_plain_rule, make_update
 
-from dither.kernels import _buckets
-from dither.kernels import _jobs as jobs
-from dither.kernels._run import run
+from dither import _updates
+from dither._kernels import _buckets
+from dither._kernels._run import run
 
 CASES = st.lists(
     st.tuples(st.sampled_from(PRIORS), st.sampled_from([0, 1, 7, 1024, 1025, 3500]), st.booleans()),
@@ -24,7 +24,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
 def varied(record, index, device):
     """With numbers and noise of its own, as the tensors of different groups have."""
-    if isinstance(record, jobs.Noise):
+    if isinstance(record, _updates.Noise):
         return record._replace(tensor=index)
     if isinstance(record, tuple):
         return type(record)(*(varied(field, index, device) for field in record))
@@ -34,9 +34,9 @@ def varied(record, index, device):
 
 
 def make_batch(rule, cases, dtype, device="cpu"):
-    # Each case twice, so that there are always jobs that share a bucket.
-    made = [make_job(rule, prior, size, dtype, has_gradient=has) for prior, size, has in 2 * cases]
-    return [varied(job, index, device) for index, job in enumerate(made)]
+    # Each case twice, so that there are always updates that share a bucket.
+    made = [make_update(rule, prior, size, dtype, has_gradient=has) for prior, size, has in 2 * cases]
+    return [varied(update, index, device) for index, update in enumerate(made)]
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_a_bucket_gives_what_its_tensors_would(rule, device, dtype, has_kernel, 
     with pytest.MonkeyPatch.context() as patch, as_on_a_gpu(not has_kernel):
         patch.setattr(_buckets, "BUCKET_ROWS", rows)
         sums = run(batch, fused=False)
-    for done, reported, job in zip(batch, sums, make_batch(rule, cases, torch.float64), strict=True):
-        assert_follows_the_plain_rule(done, reported, job)
+    for done, reported, update in zip(batch, sums, make_batch(rule, cases, torch.float64), strict=True):
+        assert_follows_the_plain_rule(done, reported, update)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -70,7 +70,7 @@ def test_noise_follows_the_order_of_memory_even_in_inference_mode(device):
                 torch.zeros(4, 3, 20, 20, device=place).to(memory_format=torch.channels_last)
                 for _ in range(3)
             )
-            run([jobs.Draw(weights, mean, rho, jobs.Noise(jobs.NORMAL, 1, 2, 3))], fused=fused)
+            run([_updates.Draw(weights, mean, rho, _updates.Noise(_updates.NORMAL, 1, 2, 3))], fused=fused)
         drawn.append(weights.cpu())
     torch.testing.assert_close(*drawn)
 
@@ -87,17 +87,17 @@ def test_every_operation_stays_on_the_device_until_the_sums_are_read(rule):
 
 
 def test_only_what_a_rule_changes_is_written():
-    job = make_job("sghmc", "centred", 10, torch.float32)
-    tensors = job.weights, job.velocity, job.gradient, job.prior.center
+    update = make_update("sghmc", "centred", 10, torch.float32)
+    tensors = update.weights, update.velocity, update.gradient, update.prior.center
     before = [tensor._version for tensor in tensors]
-    run([job], fused=False)
+    run([update], fused=False)
     written = [tensor._version != version for tensor, version in zip(tensors, before, strict=True)]
     assert written == [True, True, False, False]
 
 
 def test_a_bad_value_spoils_only_the_sum_of_its_own_tensor():
     values = [torch.ones(5), torch.tensor([1.0, torch.nan]), torch.tensor([1e30]), torch.ones(2000)]
-    sums = run([jobs.Scan(tensor) for tensor in values], fused=False)
+    sums = run([_updates.SumOfSquares(tensor) for tensor in values], fused=False)
     assert sums == pytest.approx([5, torch.nan, torch.inf, 2000], nan_ok=True)
 
 

@@ -8,20 +8,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from dither.kernels import _jobs as jobs
-from dither.kernels._noise import BLOCK, derive_key, noise_blocks, noise_like
-from dither.kernels.fused._philox import philox
+from dither import _updates
+from dither._kernels._noise import BLOCK, derive_key, noise_blocks, noise_like
+from dither._kernels.fused._philox import philox
 
 SIZE = 2_000_000
 KEY = derive_key(0)
 # Every bound below is passed by chance less than once in 100,000.
 Z, P = 4.5, 1e-5
-EXACT = {jobs.NORMAL: stats.norm(), jobs.LAPLACE: stats.laplace(scale=math.sqrt(0.5))}
+EXACT = {_updates.NORMAL: stats.norm(), _updates.LAPLACE: stats.laplace(scale=math.sqrt(0.5))}
 kinds = pytest.mark.parametrize("kind", EXACT, ids=["normal", "laplace"])
 
 
-def noise(kind=jobs.NORMAL, key=KEY, tensor=0, tick=0, size=SIZE):
-    return noise_like(torch.empty(size), jobs.Noise(kind, key, tensor, tick)).double().numpy()
+def noise(kind=_updates.NORMAL, key=KEY, tensor=0, tick=0, size=SIZE):
+    return noise_like(torch.empty(size), _updates.Noise(kind, key, tensor, tick)).double().numpy()
 
 
 def assert_independent(one, other):
@@ -57,7 +57,9 @@ def test_the_distribution_and_its_moments(kind):
         if power % 2:
             return 0
         return (
-            math.prod(range(1, power, 2)) if kind == jobs.NORMAL else math.factorial(power) / 2 ** (power / 2)
+            math.prod(range(1, power, 2))
+            if kind == _updates.NORMAL
+            else math.factorial(power) / 2 ** (power / 2)
         )
 
     for power in range(1, 7):
@@ -119,7 +121,7 @@ def test_keys_tell_their_parts_apart():
 @given(key=st.integers(0, 2**63 - 1), tensor=st.integers(0, 2**31), tick=st.integers(0, 2**40))
 def test_torch_makes_the_kernels_stream(kind, key, tensor, tick):
     blocks = torch.tensor([[2], [0], [1]])
-    made = noise_blocks(jobs.Noise(kind, key, 0, tick), torch.full_like(blocks, tensor), blocks)
+    made = noise_blocks(_updates.Noise(kind, key, 0, tick), torch.full_like(blocks, tensor), blocks)
     expected = noise(kind, key, tensor, tick, 3 * BLOCK).reshape(3, BLOCK)[[2, 0, 1]]
     # A few roundings of a float32 on values of up to about 5.
     np.testing.assert_allclose(made.numpy(), expected, rtol=0, atol=5e-6)

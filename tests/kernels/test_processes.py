@@ -11,14 +11,14 @@ pytestmark = pytest.mark.slow
 
 PRELUDE = """
 import torch
-from dither.kernels import _jobs as jobs
-from dither.kernels._run import run
+from dither import _updates
+from dither._kernels._run import run
 
 torch.set_num_threads(2)
 ones = torch.ones(200_000)
 
 def works():
-    return run([jobs.Scan(ones)]) == [200_000]
+    return run([_updates.SumOfSquares(ones)]) == [200_000]
 """
 
 

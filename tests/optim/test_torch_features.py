@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
+from integrations import problem
 from optim.architectures import make_task
 from optim.methods import METHODS, assert_identical, build, every_method, live_weights, saved_weights, train
-from stacks import problem
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 

@@ -10,8 +10,8 @@ from torch import distributions
 
 import dither
 from dither import likelihoods as lk
+from dither._prediction._prediction import predict
 from dither.errors import InputError
-from dither.posterior._prediction import predict
 
 SAMPLES = 20_000
 # Five standard errors of a share, at its widest.

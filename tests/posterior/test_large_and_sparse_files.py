@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import dither
+from dither._archive import _container, _tree
+from dither._posterior._distributions._components import Draws
 from dither.errors import FileError
-from dither.posterior import _archive, _tree
-from dither.posterior._components import Draws
 
 X, Y = torch.linspace(-1, 1, 18).reshape(6, 3).sin(), torch.arange(6.0)
 EDGES = torch.eye(6).roll(1, 0) + 2 * torch.eye(6)
@@ -94,8 +94,8 @@ def test_what_draws_share_is_stored_once_and_shared_again(path, by_columns):
         {"mask": masks[at // 2], "edges": edges, "growing": torch.ones(at), "none": torch.ones(0)}
         for at in range(4)
     ]
-    _archive.write(path, "checkpoint", {"draws": draws, "again": list(draws)})
-    tree, stored = _archive.read(path, "checkpoint"), load_file(path)
+    _container.write(path, "checkpoint", {"draws": draws, "again": list(draws)})
+    tree, stored = _container.read(path, "checkpoint"), load_file(path)
     torch.testing.assert_close(tree, {"draws": draws, "again": draws}, rtol=0, atol=0)
     assert len(stored["draws/mask"]) == 2 and not any(key.startswith("again") for key in stored)
     assert [len({id(draw[name]) for draw in tree["draws"]}) for name in ("mask", "edges")] == [2, 1]
@@ -138,6 +138,6 @@ def test_a_checkpoint_holds_both(path, by_columns, layout):
 
 def test_sparse_indices_out_of_range_are_refused(path):
     wrong = torch.sparse_coo_tensor([[7]], [1.0], (3,), check_invariants=False)
-    _archive.write(path, "posterior", {"buffer": wrong})
+    _container.write(path, "posterior", {"buffer": wrong})
     with pytest.raises(FileError, match="inconsistent"):
         dither.load(path, nn.Linear(3, 1))

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 from torch import distributions
 
+from dither._prediction import _mixture
+from dither._prediction._cdfs import NormalBell, StudentBell
+from dither._prediction._mixture import Mixture
 from dither.errors import InputError
-from dither.posterior import _mixture
-from dither.posterior._bells import NormalBell, StudentBell
-from dither.posterior._mixture import Mixture
 
 DRAWS, ROWS, TARGETS = 7, 5, 2
 LEVELS = st.sampled_from([1e-12, 1e-6, 0.001, 0.05, 0.3, 0.5, 0.95, 0.999, 1 - 1e-9])

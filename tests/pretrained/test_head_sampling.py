@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import dither
+from dither._training._checkpoint import Checkpoint
 from dither.priors import Hierarchical
-from dither.training._checkpoint import Checkpoint
 
 ROWS, FEATURES, NOISE = 30, 100, 0.3
 

@@ -23,7 +23,7 @@ def example(monkeypatch):
         return importlib.import_module(name)
 
     # Two chains of the shortest default length.
-    with mock.patch("dither.training._plan._ONE_LAYER", (2, (2500,))):
+    with mock.patch("dither._training._plan._ONE_LAYER", (2, (2500,))):
         yield load
 
 

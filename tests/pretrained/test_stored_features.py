@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils import data as td
 
 import dither
+from dither._training._checkpoint import Checkpoint
 from dither.errors import DitherWarning, FileError
-from dither.training._checkpoint import Checkpoint
 
 ROWS = 12
 SHORT = {
@@ -30,7 +30,7 @@ PROBES = 30
 
 @contextlib.contextmanager
 def whole_model_at_every_step():
-    with mock.patch("dither.training._fit.separate", return_value=None):
+    with mock.patch("dither._training._fit.separate", return_value=None):
         yield
 
 
@@ -181,7 +181,7 @@ def test_augmented_data_is_read_again_at_every_step_with_a_warning_if_that_is_sl
     assert_fits_as_the_whole_model(model, Augmented(), torch.randn(3, 4), params="head", stored=False)
     model.unused = nn.Embedding(1001, 1000)
     with (
-        mock.patch("dither.training._plan._FEWEST_STEPS", 1),
+        mock.patch("dither._training._plan._FEWEST_STEPS", 1),
         pytest.warns(DitherWarning, match="one reading"),
     ):
         dither.fit(model, Augmented(), params="head", **SHORT | {"epochs": None})

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+from dither._kernels.fused._sparse import sparse_linear
+from dither._model._arguments import Arguments
 from dither.errors import InputError, StateError
-from dither.kernels._sparse import sparse_linear
-from dither.posterior._arguments import Arguments
 
 ACTIVATIONS = [
     nn.ReLU,

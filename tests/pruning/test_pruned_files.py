@@ -10,8 +10,8 @@ from pruning.posteriors import KINDS, mlp
 from torch import nn
 
 import dither
+from dither._archive import _container
 from dither.errors import FileError
-from dither.posterior import _archive
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -64,9 +64,9 @@ FAULTS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mask_that_does_not_fit_its_values_is_refused(kind, fault, tmp_path):
     """The checksum is right, as it would be in a file that another program wrote."""
-    tree = _archive.read(FORMAT_1 / f"{kind}.safetensors", "posterior")
+    tree = _container.read(FORMAT_1 / f"{kind}.safetensors", "posterior")
     (chain,), (change, cause) = tree["chains"], FAULTS[fault]
     change(chain["kept"], chain["inner"]["rho"] if kind == "mean_field" else chain["inner"]["draws"][-1])
-    _archive.write(tmp_path / "pruned", "posterior", tree)
+    _container.write(tmp_path / "pruned", "posterior", tree)
     with pytest.raises(FileError, match=f"inconsistent.*{cause}"):
         dither.load(tmp_path / "pruned", mlp(3, 4, 2))

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dither
 from dither import priors, schedules
+from dither._training._chains._compiled_chain import CompiledChain
 from dither.errors import DivergenceError, InputError
-from dither.training._compiled_chain import CompiledChain
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(50, 3, generator=GENERATOR)
@@ -46,7 +46,7 @@ def network():
 @pytest.fixture
 def leaps(monkeypatch):
     """The length of each call of the compiled loop."""
-    from dither.kernels.dense._loop import DenseLoop
+    from dither._kernels.dense._loop import DenseLoop
 
     lengths, run = [], DenseLoop.run
 
@@ -63,7 +63,7 @@ def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, leaps, monkeyp
     model, options = network(), {"epochs": 400, "batch_size": len(X), "chains": 2} | options
     if options.get("lr", 0) is None and options.get("method", "s")[0] == "s":
         model = nn.Linear(3, 1)  # a network's long steps would magnify the rounding
-    monkeypatch.setattr("dither.training._chain._MOST_REPORTS", 3)  # each one ends a leap
+    monkeypatch.setattr("dither._training._chains._chain._MOST_REPORTS", 3)  # each one ends a leap
     general = fit(model, (X, Y), compiled=False, **options)
     assert not leaps
     compiled = fit(model, (X, Y), **options)
@@ -156,7 +156,7 @@ def test_it_resumes_exactly(fit, assert_same, tmp_path, monkeypatch, method, sto
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(CompiledChain, "run", interrupted)
-        patch.setattr("dither.training._checkpoint.Checkpoint.is_due", lambda *_, **__: True)
+        patch.setattr("dither._training._checkpoint.Checkpoint.is_due", lambda *_, **__: True)
         fit(model, (X, Y), checkpoint=tmp_path / "run", **options)
     assert_same(whole, fit(model, (X, Y), checkpoint=tmp_path / "run", **options))
 
@@ -306,8 +306,8 @@ def test_a_checkpoint_does_not_cross_to_the_other_path(fit, tmp_path):
 
 @pytest.mark.parametrize("flushing", [False, True])
 def test_the_loop_flushes_denormals_and_leaves_the_callers_mode(flushing):
-    from dither.kernels.dense._loop import DenseLoop
-    from dither.training._dense import layers_of, loss_of
+    from dither._kernels.dense._loop import DenseLoop
+    from dither._training._chains._dense import layers_of, loss_of
 
     model, tiny = nn.Linear(1, 1, bias=False), torch.tensor([[1e-20]])
     nn.init.zeros_(model.weight)

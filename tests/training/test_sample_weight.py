@@ -10,9 +10,9 @@ from torch.utils import data as td
 
 import dither
 from dither import likelihoods as lk
+from dither._model._data import as_source
+from dither._training._sample_weight import mean_nll
 from dither.errors import FileError, InputError
-from dither.posterior._data import as_source
-from dither.training._sample_weight import mean_nll
 
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(12, 3, generator=GENERATOR)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dither
-from dither.training._standardising import Standardiser
+from dither._training._standardising import Standardiser
 
 ROWS = 48
 

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dither import _checks
+from dither import _archive, _checks
+from dither._optim import fresh_seed
+from dither._replacing import PathLike
 from dither.bandits import _inputs
 from dither.errors import InputError
-from dither.optim._base import fresh_seed
-from dither.posterior import _archive
 
 KIND = "bandit agent"
 
@@ -90,7 +90,7 @@ class Agent:
             values = np.stack([self._draw(rows) for _ in range(draws)])
         return torch.from_numpy(values if contexts.ndim == 2 else values[:, 0])
 
-    def save(self, path: _archive.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Writes all that `dither.load` needs to go on exactly as this agent would."""
         _archive.write(path, KIND, self._tree())
 

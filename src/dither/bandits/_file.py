@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from dither._distributed import inner_module
+from dither._posterior import check_architecture, parameter_shapes, some_names
 from dither.bandits import _inputs
 from dither.bandits._agent import Agent
 from dither.bandits._greedy import EpsilonGreedyAgent, GreedyAgent
@@ -11,15 +13,13 @@ from dither.bandits._linear import LinearThompsonAgent
 from dither.bandits._settings import prior_from
 from dither.bandits._thompson import ThompsonAgent
 from dither.errors import FileError, InputError
-from dither.optim._wrappers import inner_module
-from dither.posterior._file import _check_architecture, _some, shapes
 
 _BY_NAME: dict[str, Any] = {
     kind._name: kind for kind in (ThompsonAgent, GreedyAgent, EpsilonGreedyAgent, LinearThompsonAgent)
 }
 
 
-def rebuild(tree: Any, path: Any, model: Any) -> Agent:
+def rebuild_agent(tree: Any, path: Any, model: Any) -> Agent:
     given_model = isinstance(tree, dict) and tree.get("given_model")
     if given_model and not isinstance(model, nn.Module):
         raise InputError(
@@ -53,7 +53,7 @@ def rebuild(tree: Any, path: Any, model: Any) -> Agent:
 
 def _check_model(tree: dict[str, Any], path: Any, model: nn.Module) -> None:
     """Refuses what torch would load without a word, but with which the agent would go on differently."""
-    _check_architecture(path, tree["shapes"], shapes(model))
+    check_architecture(path, tree["shapes"], parameter_shapes(model))
     saved = tree["state"]["learner"]["model"]
     for name, value in model.named_parameters():
         if name in saved and saved[name].dtype != value.dtype:
@@ -64,5 +64,6 @@ def _check_model(tree: dict[str, Any], path: Any, model: nn.Module) -> None:
     trained = {name for name, value in model.named_parameters() if value.requires_grad}
     if differing := sorted(trained ^ set(tree.get("trained", trained))):
         raise FileError(
-            f"{path} was saved with other parameters frozen. Switch requires_grad for {_some(differing)}."
+            f"{path} was saved with other parameters frozen. Switch requires_grad for "
+            f"{some_names(differing)}."
         )

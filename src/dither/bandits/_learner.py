@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dither._methods import BayesByBackprop
+from dither._model import set_training_mode
+from dither._optim import held_at_zero
+from dither._training import METHODS, NotDense, checked_layers
 from dither.bandits._noise import ActionNoise
 from dither.bandits._settings import Settings
 from dither.errors import InputError
-from dither.optim._bayes_by_backprop import BayesByBackprop
-from dither.optim._start import held_at_zero
-from dither.posterior._modes import set_training_mode
-from dither.training._dense import NotDense, checked_layers
-from dither.training._plan import METHODS
 
 NEVER = 2**50  # steps
 # Rows of each round on which the noise, and a sampler's curvature, are measured.
@@ -158,7 +157,7 @@ class Learner:
 
     @functools.cached_property
     def _loop(self) -> Any:
-        from dither.kernels.dense._loop import DenseLoop
+        from dither._kernels.dense import DenseLoop
 
         data = self._contexts, self._targets
         loop = DenseLoop(self._layers or [], self.noise.loss, self._trained, data, self._settings.steps, None)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dither._posterior import parameter_shapes
 from dither.bandits._agent import Agent
 from dither.bandits._buffer import ReplayBuffer
 from dither.bandits._learner import Learner
@@ -25,7 +26,6 @@ from dither.bandits._sampling import SamplingLearner
 from dither.bandits._scaling import Scaling
 from dither.bandits._settings import Settings
 from dither.errors import InputError, StateError
-from dither.posterior._file import shapes
 
 # Until each action has paid a few times, the rewards' scale, and so the prior's, may be far too small.
 _WARM_UP_AN_ACTION = 10
@@ -173,7 +173,7 @@ class NetworkAgent(Agent):
     def _tree(self) -> dict[str, Any]:
         module = self._learner.module
         trained = [name for name, value in module.named_parameters() if value.requires_grad]
-        about = {"given_model": self._given_model, "shapes": shapes(module), "trained": trained}
+        about = {"given_model": self._given_model, "shapes": parameter_shapes(module), "trained": trained}
         return super()._tree() | about
 
     def _arguments(self) -> dict[str, Any]:

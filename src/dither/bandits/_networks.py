@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from dither import priors
+from dither._distributed import inner_module
+from dither._model import copy_sharing_parameters
 from dither.errors import InputError
-from dither.optim._wrappers import inner_module
-from dither.posterior._network import copy_sharing_parameters
 
 _WIDTH = 64
 # A gain is a weight's std times the root of its layer's inputs.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dither.kernels._dense_jobs import Loss
+from dither._kernels import Loss
 from dither.likelihoods import _LOG_ROOT_TWO_PI
 
 # A learned level has a floor, which is this share of the rewards' range, kept within these bounds in units

@@ -23,7 +23,7 @@ ModelArgument = Annotated[
 
 def named_columns(columns: Collection[str], lists: Sequence[str] | None) -> list[str]:
     """The columns in lists such as "a,b". A name that has a comma of its own is given alone."""
-    from dither.tables._names import find_column, matching_columns
+    from dither._reading import find_column, matching_columns
 
     names = [
         name
@@ -43,10 +43,10 @@ def open_model(path: Path, table: str) -> Any:
         path
     ):
         raise InputError(f"{path} is a table, not a model. The model comes first, then the table.")
-    from dither.posterior import _archive
-    from dither.tables._estimator_file import rebuild
+    from dither import _archive
+    from dither._estimators import rebuild_estimator
 
-    return rebuild(_archive.read(path, "table model"), path)
+    return rebuild_estimator(_archive.read(path, "table model"), path)
 
 
 def _is_safetensors(path: Path) -> bool:

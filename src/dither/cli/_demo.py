@@ -11,7 +11,7 @@ from dither.cli._fit import carry_out
 from dither.errors import InputError
 
 if TYPE_CHECKING:
-    from dither.demo._experiment import Results
+    from dither._demo import Results
 
 
 def demo(
@@ -22,8 +22,7 @@ def demo(
     """See how each method treats digits and other images, then a report on a table."""
     _prepare(out)
     typer.echo("Training one network three ways. The first run also compiles the kernels.", err=True)
-    from dither.demo._experiment import run
-    from dither.report._demo import demo_figure
+    from dither._demo import demo_figure, run
 
     results = run()
     _show(results)
@@ -35,8 +34,8 @@ def demo(
 
 
 def _report_on_a_table(report: Path) -> None:
-    from dither.demo._table import SOURCE, TARGET, diabetes
-    from dither.tables._study import prepare
+    from dither._demo import SOURCE, TARGET, diabetes
+    from dither._study import prepare
 
     typer.echo(f"\nNow what dither fit does, for {TARGET} in {SOURCE}.", err=True)
     carry_out(prepare(diabetes(), TARGET), {"random_state": 0}, source=SOURCE, out=None, report=report)

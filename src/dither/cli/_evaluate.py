@@ -24,11 +24,8 @@ def evaluate(
     """Score a model on a table that has the target column."""
     estimator = open_model(model, table)
     target = _target_name(estimator, model)
-    from dither.report._score_table import score_table
-    from dither.report._verdict import judge
-    from dither.tables import _evaluation
-    from dither.tables._names import counted, find_column, quoted
-    from dither.tables._prediction_table import input_names, model_inputs
+    from dither._reading import counted, find_column, quoted
+    from dither._scoring import evaluate_table, input_names, judge, model_inputs, score_table
 
     expected = [*input_names(estimator), target]
     read = open_table(table, encoding, sheet, decimal, dates, expected=expected, model=estimator)
@@ -40,7 +37,7 @@ def evaluate(
     for text in [*read.notes, *notes]:
         note(text)
     with warnings_shown():
-        evaluation = _evaluation.evaluate_table(estimator, inputs, read.frame[column])
+        evaluation = evaluate_table(estimator, inputs, read.frame[column])
     for text in evaluation.notes:
         note(text)
     if as_json:

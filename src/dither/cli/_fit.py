@@ -21,8 +21,8 @@ from dither.cli._terminal import note, say, show_readings, show_scores, show_ver
 from dither.errors import InputError
 
 if TYPE_CHECKING:
-    from dither.tables._evaluation import Evaluation
-    from dither.tables._study import Study
+    from dither._scoring import Evaluation
+    from dither._study import Study
 
 
 class Task(StrEnum):
@@ -108,7 +108,7 @@ def fit(
     check_output("--out", out, {"the table": table})
     if report is not None:
         check_output("--report", report, {"the table": table, "the model": out})
-    from dither.tables._study import prepare
+    from dither._study import prepare
 
     read = open_table(table, encoding, sheet, decimal, dates, expected=[target], category=category)
     study = prepare(
@@ -139,7 +139,7 @@ def fit(
 def carry_out(
     study: "Study", settings: dict[str, Any], *, source: str, out: Path | None, report: Path | None
 ) -> None:
-    from dither.tables._fitting import fitted
+    from dither._scoring import fitted
 
     settings = settings | {"progress": True}
     evaluation = _try_out(study, settings)
@@ -154,7 +154,7 @@ def carry_out(
     # Drawn before anything is saved, so that a failure cannot leave a new model beside an old report.
     html = ""
     if report is not None:
-        from dither.report._page import page
+        from dither._report import page
 
         html = page(study, model, evaluation, source=source, warnings=[*study.warnings, *doubts])
     if out is not None:
@@ -167,7 +167,7 @@ def carry_out(
 
 
 def _introduce(study: "Study") -> None:
-    from dither.tables._names import quoted
+    from dither._reading import quoted
 
     for text in study.notes:
         note(text)
@@ -179,9 +179,7 @@ def _introduce(study: "Study") -> None:
 
 
 def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
-    from dither.report._score_table import score_table
-    from dither.report._verdict import judge, unchecked
-    from dither.tables._fitting import trial
+    from dither._scoring import judge, score_table, trial, unchecked
 
     if study.held_out is None:
         show_verdict(unchecked(study.split))

@@ -32,9 +32,8 @@ def inspect(
     dates: DatesOption = None,
 ) -> None:
     """Show how a table and each of its columns would be read."""
-    from dither.tables._encoding import Column
-    from dither.tables._names import counted
-    from dither.tables._suspicions import missing_codes
+    from dither._reading import Column, counted
+    from dither._study import missing_codes
 
     read, codes = open_table(table, encoding, sheet, decimal, dates, category=category), na or []
     frame = read.frame

@@ -60,8 +60,8 @@ def predict(
             f"{'--quantiles' if levels else '--above'} is for regression, and {model} predicts classes. "
             "Leave it out: each class's probability is written anyway."
         )
-    from dither.tables._names import counted
-    from dither.tables._prediction_table import PredictionTable, input_names
+    from dither._reading import counted
+    from dither._scoring import PredictionTable, input_names
 
     read = open_table(
         table, encoding, sheet, decimal, dates, expected=input_names(estimator), model=estimator

@@ -10,7 +10,7 @@ import typer
 from dither.cli._arguments import named_columns
 
 if TYPE_CHECKING:
-    from dither.tables._reading import Table
+    from dither._reading import Table
 
 _PANEL = "Reading the table"
 
@@ -62,8 +62,7 @@ def open_table(
     model: Any = None,
 ) -> "Table":
     """With a `model`, the conventions of its training file settle what this file and the options do not."""
-    from dither.tables._conventions import ReadOptions
-    from dither.tables._reading import read_table
+    from dither._reading import ReadOptions, read_table
 
     options = ReadOptions(encoding, sheet, decimal and decimal.value, dates and dates.value)
     trained = None if model is None else model._about.get("conventions")

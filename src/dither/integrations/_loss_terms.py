@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from dither._distributed import inner_module
 from dither.errors import DitherWarning
-from dither.optim._wrappers import inner_module
 
 _PADDING = -100
 

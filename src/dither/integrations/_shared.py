@@ -2,9 +2,8 @@
 
 from typing import Any
 
+from dither._optim import PosteriorOptimizer, check_supported, optimizers_of, stores_draws
 from dither.errors import InputError
-from dither.optim._base import PosteriorOptimizer
-from dither.optim._stack import check_supported, optimizers_of, stores_draws
 
 
 def missing(extra: str) -> ImportError:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from dither._optim import LIGHTNING, stores_draws
 from dither.errors import DitherWarning
 from dither.integrations._shared import adopt, awaits_a_draw, clip_inside, missing, put_mean_in_place
-from dither.optim._stack import LIGHTNING, stores_draws
 
 __all__ = ["DitherCallback"]
 

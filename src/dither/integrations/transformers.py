@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from dither._optim import TRANSFORMERS, calling_trainers, is_linear_decay, stores_draws
 from dither.errors import StateError
 from dither.integrations._loss_scale import watch_loss_scale
 from dither.integrations._shared import adopt, awaits_a_draw, clip_inside, missing, put_mean_in_place
-from dither.optim._stack import TRANSFORMERS, calling_trainers, is_linear_decay, stores_draws
 
 try:
     from transformers import TrainerCallback, TrainingArguments

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.colors import same_color
 
 from dither import _checks
+from dither._drawing import COLOURS
 from dither.errors import InputError
-from dither.report._plots import COLOURS
 
 
 def named(name: str, given: Any) -> dict[str, Any]:

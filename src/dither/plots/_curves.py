@@ -7,10 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator, StrMethodFormatter
 
-from dither import _checks
+from dither import _checks, _drawing
 from dither.errors import InputError
 from dither.plots._canvas import axes_for, colours, finish, named, numbers
-from dither.report import _plots
 
 _METRICS = {"error": "error", "nll": "NLL, nats a row"}
 _FRACTION_TICKS = [0, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99, 0.998, 0.9999, 0.99999]
@@ -56,7 +55,7 @@ def regret(runs: Any, *, ax: Axes | None = None) -> Axes:
     for (label, seeds), colour in zip(series.items(), colours(axes), strict=False):
         steps = np.arange(1, seeds.shape[1] + 1)
         if len(seeds) > 1:
-            _plots.band(axes, steps, seeds.mean(0), seeds.min(0), seeds.max(0), colour, label=label)
+            _drawing.band(axes, steps, seeds.mean(0), seeds.min(0), seeds.max(0), colour, label=label)
         else:
             axes.plot(steps, seeds[0], color=colour, lw=2, label=label)
     if axes.get_xscale() == "linear":

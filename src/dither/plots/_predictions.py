@@ -6,10 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy import special
 
-from dither import _checks, metrics
+from dither import _checks, _drawing, metrics
 from dither.errors import InputError
 from dither.plots._canvas import axes_for, colours, finish, named, numbers
-from dither.report import _plots
 
 _LEVELS = np.linspace(0.05, 0.95, 19)
 
@@ -50,7 +49,7 @@ def regression_band(
 
     axes, along, stds = axes_for(ax), along[order], special.ndtri((1 + level) / 2)
     for (label, (lower, upper, mean, ignorance)), colour in zip(series.items(), colours(axes), strict=False):
-        _plots.band(axes, along, mean, lower, upper, colour, label=label or "mean")
+        _drawing.band(axes, along, mean, lower, upper, colour, label=label or "mean")
         # A skewed mixture's interval is narrower on one side, as it is near a count of zero.
         low, high = ((mean + side * stds * ignorance).clip(lower, upper) for side in (-1, 1))
         inner = axes.fill_between(along, low, high, color=colour, alpha=0.3, lw=0)
@@ -81,10 +80,10 @@ def reliability(prediction: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     if len(kinds) > 1:
         raise InputError("prediction holds both regressions and classifiers. Plot them on axes of their own.")
     if kinds == {True}:
-        draw: Any = _plots.coverage_curve
+        draw: Any = _drawing.coverage_curve
         found = {label or "this model": _coverage(one, y) for label, one in series.items()}
     else:
-        draw = _plots.reliability
+        draw = _drawing.reliability
         found = {label or "a group of rows": _events(one, y) for label, one in series.items()}
     axes = axes_for(ax)
     for (label, arrays), colour in zip(found.items(), colours(axes), strict=False):

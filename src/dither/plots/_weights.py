@@ -10,9 +10,9 @@ from matplotlib.colors import to_rgba
 from matplotlib.ticker import PercentFormatter
 from torch import Tensor, nn
 
+from dither._posterior import Posterior
 from dither.errors import InputError
 from dither.plots._canvas import axes_for, colours, finish, named, numbers
-from dither.posterior._posterior import Posterior
 
 _ENOUGH_VALUES, _MOST_DRAWS = 100_000, 32
 # A few far values must not squeeze the rest into one bin.

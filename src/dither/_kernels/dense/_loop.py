@@ -1,0 +1,186 @@
+"""Lays a small dense network out for the compiled loop, and runs that."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from dither import _updates
+from dither._kernels._dense_records import Layer, Log, Loss
+from dither._kernels.dense import _activations, _logistic_mixture, _losses
+from dither._kernels.dense._products import ROW_GROUP, blocked_size
+from dither._kernels.dense._steps import DATA, IN_ORDER, LAYER, LOSS, TENSOR, TILE, take_steps
+from dither._kernels.fused import (
+    BLOCK,
+    OPTIONS,
+    WORKSPACE_BLOCKS,
+    block_kernel,
+    compile_cached,
+    pack_steps,
+    record_type,
+    rule_kernel,
+)
+from dither.errors import StateError
+
+_CACHE_LINE = 64
+_LAST_PRODUCT = record_type(_updates.TunerProbe).fields["last_product"][1] // 8  # type: ignore[index]
+
+
+class DenseLoop:
+    """All tensors are contiguous float32 on the CPU, and must stay where they are.
+
+    Each of `trained` gets a `.grad` that the loop writes to. A call releases the GIL. Step s takes batch
+    s mod `batches` of the rows, which `key` shuffles for each epoch, unless it is None. Each row's NLL is
+    multiplied by its entry in `weights`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        loss: Loss,
+        trained: Sequence[Tensor],
+        data: tuple[Tensor, Tensor],
+        batches: int,
+        key: int | None,
+        weights: Tensor | None = None,
+    ) -> None:
+        weight_column = 0
+        if weights is not None:  # as a last target, they follow their rows into the batches
+            weight_column, data = data[1].shape[1], (data[0], torch.column_stack([data[1], weights.float()]))
+        self._kept: list[Any] = [data]
+        self._gradients: dict[int, Tensor] = {}
+        self._layers = np.array([self._layer_record(layer) for layer in layers], LAYER)
+        self._loss = np.array([self._loss_record(loss, weight_column)], LOSS)
+        self._data = np.array([self._data_record(*data, batches, IN_ORDER if key is None else key)], DATA)
+        self._order = np.arange(len(data[0]))
+        self._tensors = np.array([(self._address(t), self._gradient(t), t.numel()) for t in trained], TENSOR)
+        self._trained = list(trained)
+        self._take_steps = _compiled()
+        self._nll, self._rows = 0.0, 0
+
+    def run(
+        self, first_step: int, steps: int, queue: Sequence[Any], longest: float, taped: Collection[int] = ()
+    ) -> Log:
+        """Takes the gradient on each step's batch and carries out the updates, whose numbers may be arrays
+        with an entry for each step. It stops before a step whose gradient is not shorter than `longest`.
+
+        `taped` counts steps from the first. It may include `steps`, for the weights at the end.
+        """
+        table, places, patches = pack_steps(queue, steps)
+        kinds: list[Any] = [type(update) for update in queue]
+        kernels = np.array([rule_kernel(kind, torch.float32).address for kind in kinds], np.int64)
+        carried = np.array([_LAST_PRODUCT * (kind is _updates.TunerProbe) for kind in kinds], np.int64)
+        wanted, tensors = sorted(set(taped)), len(self._tensors)
+        tape = np.empty((len(wanted), 2, self._tensors["size"].sum()), np.float32)
+        log = np.empty((steps, 2 + tensors + len(queue)))
+        network = self._layers, self._loss, self._data, self._order, self._tensors
+        work = kernels, table, places, patches, carried
+        with _denormals_as_zero():
+            taken = self._take_steps(
+                *network, first_step, longest, *work, np.array(wanted, np.int64), tape, log
+            )
+        log = log[:taken]
+        nll, rows = log[:, :2].sum(0).tolist()
+        self._nll, self._rows = self._nll + nll, self._rows + int(rows)
+        places_on_tape = {step: place for place, step in enumerate(wanted) if step <= len(log)}
+        return Log(np.sqrt(log[:, 2 : 2 + tensors]), log[:, 2 + tensors :], places_on_tape, tape)
+
+    def reread_rows(self) -> None:
+        """To be called after writing to the data, since the last batch is kept."""
+        self._data["batch"] = -1
+
+    def attach_gradients(self) -> None:
+        for tensor in self._trained:
+            tensor.grad = self._gradients[id(tensor)]
+
+    def take_nll(self) -> tuple[float, int]:
+        """The total NLL since the last call, and the number of rows in it."""
+        found, self._nll, self._rows = (self._nll, self._rows), 0.0, 0
+        return found
+
+    def _zeros(self, count: int) -> int:
+        """The address of new floats that start a cache line."""
+        values = np.zeros(count + _CACHE_LINE // 4, np.float32)
+        self._kept.append(values)
+        return values.ctypes.data + -values.ctypes.data % _CACHE_LINE
+
+    def _address(self, tensor: Tensor) -> int:
+        if not (tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous()):
+            raise StateError(
+                f"The compiled loop got a tensor of {tensor.dtype} on {tensor.device} that it cannot read. "
+                "Pass compiled=False."
+            )
+        self._kept.append(tensor.detach())
+        return tensor.data_ptr()
+
+    def _gradient(self, tensor: Tensor) -> int:
+        return self._gradients.setdefault(id(tensor), torch.zeros_like(tensor)).data_ptr()
+
+    def _layer_record(self, layer: Layer) -> tuple[Any, ...]:
+        outputs, inputs = layer.weight.shape
+        bias = layer.weight.new_zeros(outputs) if layer.bias is None else layer.bias
+        self._kept.append(bias)
+        kernel = layer.activation and block_kernel(
+            getattr(_activations, layer.activation), LAYER, torch.float32
+        )
+        return (
+            *(inputs, outputs, self._address(layer.weight), self._address(bias)),
+            *(self._gradient(layer.weight), self._gradient(bias)),
+            *(self._zeros(outputs * TILE), self._zeros(outputs * TILE)),
+            *(self._zeros(blocked_size(inputs, outputs)), self._zeros(outputs + 8)),
+            *(kernel.address if kernel else 0, layer.constant),
+        )
+
+    def _loss_record(self, loss: Loss, weight_column: int) -> tuple[Any, ...]:
+        last, learned = self._layers[-1], loss.parameter
+        own = (
+            (0, 0, 0)
+            if learned is None
+            else (self._address(learned), self._gradient(learned), learned.numel())
+        )
+        kernel = block_kernel(
+            (vars(_losses) | vars(_logistic_mixture))[loss.name], LOSS, torch.float32
+        ).address
+        units = self._address(torch.from_numpy(np.full(last["outputs"] // 2, loss.unit, np.float32)))
+        network = last["outputs"], last["values"], 0, last["slopes"]
+        return kernel, *network, *own, units, weight_column, 0, loss.spread, loss.df, 0.0
+
+    def _data_record(self, x: Tensor, y: Tensor, batches: int, key: int) -> tuple[int, ...]:
+        (rows, inputs), targets = x.shape, y.shape[1]
+        tiles = self._zeros((-(-rows // batches) + ROW_GROUP) * (inputs + targets))
+        scratch = self._zeros(WORKSPACE_BLOCKS * BLOCK)
+        return x.data_ptr(), y.data_ptr(), rows, inputs, targets, batches, key, tiles, -1, -1, scratch
+
+
+@contextlib.contextmanager
+def _denormals_as_zero() -> Iterator[None]:
+    """In this thread. MAP shrinks a dead unit's weights until their products are denormal, and so slow."""
+    already = sys.float_info.min / 2 == 0
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(already)
+
+
+@functools.cache
+def _compiled() -> Any:
+    layer, loss, data, tensor = (numba.from_dtype(record)[::1] for record in (LAYER, LOSS, DATA, TENSOR))
+    words, table = types.int64[::1], types.int64[:, ::1]
+    signature = types.int64(
+        *(layer, loss, data, words, tensor, types.int64, types.float64),
+        *(words, table, words, table, words),
+        *(words, types.float32[:, :, ::1], types.float64[:, ::1]),
+    )
+    return compile_cached(
+        functools.partial(numba.njit, signature, nogil=True, no_cfunc_wrapper=True, **OPTIONS),
+        take_steps,
+        "dense",
+    )

@@ -1,0 +1,20 @@
+"""The user's module and data: calling it, copying it, and running it under many sets of weights."""
+
+from dither._model._arguments import Arguments, Batch, Values, cast, spread_rows
+from dither._model._batches import Batches, as_inputs, without_targets
+from dither._model._data import Source, Tensors, WeightedBatch, as_source, check_targets, trial_batch
+from dither._model._modes import fed_by_frozen, set_training_mode, switch_off_randomness, switched_off
+from dither._model._network import (
+    LIKELIHOOD,
+    MODEL,
+    Network,
+    copy_sharing_parameters,
+    load_draw,
+    persistent_buffers,
+    prefixed,
+    unprefixed,
+)
+from dither._model._noise_levels import shape_noise_levels, unshaped_noise_levels
+from dither._model._selection import as_groups, select
+from dither._model._splitting import joined, with_row_axis
+from dither._model._tracing import Ref, Tape, draws_random_numbers, leaves, record

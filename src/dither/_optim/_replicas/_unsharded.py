@@ -1,0 +1,78 @@
+"""Gathers a sharded model and its posterior's values, so that they work without the process group."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from dither._distributed import Sharding
+from dither._model import Values
+from dither._optim._parameter_state import Slot
+from dither._posterior import Draws, MeanField
+
+# Where the hooks and marks that a plain copy must not inherit were defined.
+_FOREIGN = ("torch.distributed.", "dither._optim._hooks")
+_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "__getstate__")
+
+
+def whole_component(
+    component: Draws | MeanField, slots: list[Slot], keep: Callable[[Values], Values]
+) -> Draws | MeanField:
+    """On the CPU, since the model may not fit on one device. `keep` stores a whole draw."""
+    by_name = {slot.name: slot for slot in slots}
+
+    def whole(values: Values) -> Values:
+        return {
+            name: (by_name[name].whole(value) if name in by_name else value).cpu()
+            for name, value in values.items()
+        }
+
+    fixed = whole(component.fixed)
+    if isinstance(component, MeanField):
+        return replace(component, fixed=fixed, mean=whole(component.mean), rho=whole(component.rho))
+    trained = [{name: draw[name] for name in by_name if name in draw} for draw in component.draws]
+    draws = [draw | keep(whole(part)) for draw, part in zip(component.draws, trained, strict=True)]
+    return replace(component, fixed=fixed, draws=draws)
+
+
+def whole_modules(sharding: Sharding, model: nn.Module, likelihood: Any) -> tuple[nn.Module, Any]:
+    """Copies on the CPU, as they would be had fully_shard never seen them. FSDP refuses `deepcopy`."""
+    from torch.distributed.fsdp import FSDPModule
+
+    memo: dict[int, Any] = {}
+    for parameter in model.parameters():
+        value: Any = parameter.detach()
+        if sharding.covers(parameter):
+            value = sharding.whole(value.to_local(), parameter.shape)
+        memo[id(parameter)] = nn.Parameter(value.to("cpu"), parameter.requires_grad)
+    for module in model.modules():
+        # fully_shard gives a unit a class that derives from FSDPModule and from the unit's own.
+        kind: Any = next(kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule))
+        memo[id(module)] = kind.__new__(kind)
+        for value in (*vars(module).values(), *module.buffers(recurse=False)):
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach()
+    for module in model.modules():
+        vars(memo[id(module)]).update(copy.deepcopy(_own_attributes(module), memo))
+    likelihood = copy.deepcopy(likelihood, memo)
+    return memo[id(model)].cpu(), likelihood.cpu() if isinstance(likelihood, nn.Module) else likelihood
+
+
+def _own_attributes(module: nn.Module) -> dict[str, Any]:
+    attributes = {name: value for name, value in vars(module).items() if not name.startswith(_MARKS)}
+    attributes.pop("_compiled_call_impl", None)
+    if _is_foreign(attributes.get("train")):
+        del attributes["train"]
+    for name, hooks in attributes.items():
+        if name.endswith("_hooks") and isinstance(hooks, dict):
+            attributes[name] = type(hooks)(
+                (key, hook) for key, hook in hooks.items() if not _is_foreign(hook)
+            )
+    return attributes
+
+
+def _is_foreign(hook: Any) -> bool:
+    # torch wraps the hooks of load_state_dict.
+    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith(_FOREIGN)

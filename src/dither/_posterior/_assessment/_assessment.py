@@ -1,0 +1,211 @@
+"""Runs a posterior on a sample of the data, and measures what `diagnose` judges."""
+
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import metrics
+from dither._logistic_mixture import WarpedMixture, rough_mean
+from dither._model import LIKELIHOOD, Batch, Source, as_source, cast, spread_rows, unprefixed
+from dither._posterior._assessment import _gradients
+from dither._posterior._assessment._headroom import measure_headroom, nearby
+from dither._prediction import Classification, Regression
+from dither.diagnostics import BEARABLE_FACTOR, FEWEST_DRAWS, Diagnosis, descent, judge, mixing, most_rows
+from dither.errors import InputError
+from dither.likelihoods import (
+    Categorical,
+    Heteroscedastic,
+    HeteroscedasticT,
+    _ExposedCounts,
+    _LogisticMixture,
+)
+
+if TYPE_CHECKING:
+    from dither._posterior._posterior import Posterior
+
+SKILL_ROWS, SKILL_DRAWS = 2000, 32
+_MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
+_FEW_WEIGHTS = 100
+_MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
+
+
+def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
+    record = posterior._record
+    assessment = record.get("assessment", {})
+    if data is not None or validation is not None:
+        devices = {one.device for one in posterior._network.module.parameters() if one.is_cuda}
+        with torch.random.fork_rng(devices=devices):
+            torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
+            training = None if data is None else _read(data, "data")
+            held_out = None if validation is None else _read(validation, "validation")
+            samples = (None if source is None else source.head(SKILL_ROWS) for source in (training, held_out))
+            assessment = assessment | assess(posterior, *samples)
+            if training is not None and assessment.get("training", {}).get("finite", True):
+                assessment |= _of_own_loop(posterior, training)
+    evidence = record.get("evidence", [{}] * posterior.num_chains)
+    return judge(
+        record["settings"], evidence, assessment, draws=posterior.num_draws, is_small=_is_small(posterior)
+    )
+
+
+def _read(data: Any, name: str) -> Source:
+    try:
+        return as_source(data, name)
+    except InputError as error:
+        if str(error).startswith(name):
+            raise
+        raise InputError(f"In {name}, {error}") from error
+
+
+def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
+    """`fit` takes the loss itself, a point has no spread to spoil, and pruning changes the gradients."""
+    settings = posterior._record["settings"]
+    if "epochs" in settings or settings["method"] == "map" or posterior.pruned_fraction:
+        return {}
+    if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
+        return {}
+    affordable = _gradients.affordable_rows(posterior, source.head(2))
+    batch = _sample(posterior, source.head(SKILL_ROWS), affordable)
+    # Only the whole of the rows can show that they are all the data.
+    passes = _gradients.PASSES * affordable // source.rows
+    try:
+        found = _gradients.measure_gradients(posterior, batch) | {"rows": source.rows}
+        if passes and settings["num_data"] > BEARABLE_FACTOR * source.rows:
+            whole = source.head(source.rows)
+            found["most_rows"] = most_rows(
+                _gradients.group_gradients(posterior, whole, passes), len(whole[1])
+            )
+        return {"gradients": found}
+    except (RuntimeError, ValueError) as error:  # a user's likelihood may lack a second derivative
+        return {"gradients": {"error": str(error).partition("\n")[0]}}
+
+
+def _is_small(posterior: "Posterior") -> bool:
+    """A regression or the like: a few weights, and no hidden layer."""
+    parameters = list(posterior._network.module.parameters())
+    return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= _FEW_WEIGHTS
+
+
+def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if (probe := training or held_out) and (mixed := measure_mixing(posterior, probe)):
+        found["mixing"] = mixed
+    if posterior._likelihood is not None:
+        found |= {
+            name: _skill(posterior, batch)
+            for name, batch in (("training", training), ("held_out", held_out))
+            if batch
+        }
+    return found
+
+
+@torch.no_grad()
+def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | None:
+    """None if there are too few stored draws."""
+    count = min(_MIXING_DRAWS, *(component.size or 0 for component in posterior._components))
+    if count < FEWEST_DRAWS or posterior.settings["method"] == "map":
+        return None
+    x, y = _sample(posterior, batch, _MIXING_ROWS)
+    likelihood = posterior._likelihood_with({})
+    own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
+    predictions, centers, log_likelihood = [], [], []
+    for chain in posterior._components:
+        draws = list(chain.sample(count, 0))
+        for first in range(0, count, 32):
+            for values, outputs in zip(
+                draws[first:], posterior._network.run(draws[first : first + 32], x, None), strict=False
+            ):
+                for name, value in unprefixed(LIKELIHOOD, values).items():
+                    if name in own:
+                        own[name].data = value.to(outputs.device)
+                outputs = outputs.float() if outputs.element_size() < 4 else outputs
+                log_likelihood.append(
+                    0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
+                )
+                if isinstance(likelihood, _LogisticMixture):  # chains give its logistics different roles
+                    outputs = rough_mean(likelihood.distribution(outputs))
+                predictions.append(_some_values(outputs, likelihood))
+                if isinstance(likelihood, Heteroscedastic | HeteroscedasticT):
+                    centers.append(_some_values(likelihood.distribution(outputs).mean, likelihood))
+    shape = len(posterior._components), count
+    by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
+    watched, central = (
+        torch.stack(one).double().reshape(*shape, -1).numpy() for one in (predictions, centers or predictions)
+    )
+    found = mixing(watched, by_draw)
+    return found | descent(central, by_draw * len(y) / y.numel()) if found.get("finite", True) else found
+
+
+def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
+    if isinstance(likelihood, Categorical):
+        outputs = outputs - outputs.mean(-1, keepdim=True)  # a shift of all logits predicts nothing
+    spacing = max(outputs.numel() // _MIXING_VALUES, 1)
+    while math.gcd(spacing, outputs.numel()) > 1:  # or it would meet the same few classes in every row
+        spacing += 1
+    return outputs.flatten()[::spacing].to("cpu", copy=True)
+
+
+def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
+    x, y = batch
+    if len(y) > 2:
+        width = posterior._network.run(posterior._draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
+        rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
+    if len(y) <= rows:
+        return batch
+    index = spread_rows(len(y), rows)
+    return x.take(index), y[index]
+
+
+def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
+    """The gain is by how much a target's loss is below the best constant's."""
+    x, y = _sample(posterior, batch, SKILL_ROWS)
+    prediction = posterior._predict(posterior._outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)
+    found: dict[str, Any] = {"rows": len(y)}
+    if not prediction.outputs.isfinite().all():
+        return found | {"finite": False}
+    found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
+    if len(prediction.outputs) == 1:
+        outputs = posterior._network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
+        found["nearby"] = measure_headroom(outputs, posterior.likelihood, y)
+    if isinstance(prediction, Classification):
+        probs, labels = metrics._classes(prediction, y)
+        # Each of several yes-or-no labels has its own base rate.
+        groups = labels.numel() // len(y) if prediction._binary else 1
+        column = torch.arange(len(labels)) % groups * probs.shape[1] + labels
+        constant = torch.bincount(column)[column] * groups / len(labels)
+        gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
+        varied = bool((constant < 1).any())
+        found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
+    elif isinstance(prediction, Regression) and not isinstance(posterior._likelihood, _ExposedCounts):
+        targets = prediction._targets(y).reshape(len(y), -1)
+        gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
+        varied = bool((targets != targets[0]).any())
+        found["counts"] = prediction._mixture._discrete
+        if isinstance(parts := prediction._mixture.parts, WarpedMixture):
+            # In a long tail's own units, a few rows would decide.
+            middle = prediction._mixture.average(parts.rough_latent())
+            gains += _regression_gains(parts.scale.latent(targets)[0], middle)
+            found["counts"] = True  # ties widen the coverage
+        with contextlib.suppress(InputError):  # a user's distribution may have no cdf
+            found["coverage"] = metrics.coverage(prediction, targets.reshape(prediction.mean.shape))
+    else:
+        return found
+    if not varied:  # nothing can beat a constant then
+        return found
+    estimates = [(float(one.mean()), float(one.std(correction=0)) / math.sqrt(len(one))) for one in gains]
+    gain, error = max(estimates, key=lambda pair: pair[0] / max(pair[1], 1e-30))
+    return found | {"gain": gain, "gain_error": error}
+
+
+def _regression_gains(targets: Tensor, predicted: Tensor) -> list[Tensor]:
+    """In squared error, and in absolute error, which a few outliers cannot drown."""
+    spread = targets.std(0, correction=0)
+    unit = torch.where(spread > 0, spread, math.inf)  # leaves out a target that never varies
+    errors = (targets - predicted) / unit
+    return [
+        (((targets - targets.mean(0)) / unit) ** 2 - errors**2).mean(1),
+        (((targets - targets.median(0).values) / unit).abs() - errors.abs()).mean(1),
+    ]

@@ -1,0 +1,334 @@
+"""The one object that every method ends in."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dither import _archive, _checks, priors
+from dither._model import (
+    LIKELIHOOD,
+    MODEL,
+    Arguments,
+    Batch,
+    Batches,
+    Values,
+    as_inputs,
+    spread_rows,
+    unprefixed,
+)
+from dither._posterior import _batch_norm, _file
+from dither._posterior._arviz import to_datatree
+from dither._posterior._assessment import diagnose, read, scores
+from dither._posterior._distributions import WeightDistribution, unwrapped
+from dither._posterior._pool import DEFAULT_DRAWS, HowMany, Pool
+from dither._posterior._pruning import Pruner, pruned_fraction, signal_to_noise
+from dither._prediction import predict
+from dither._replacing import PathLike
+from dither.diagnostics import Diagnosis
+from dither.errors import DitherWarning, InputError, StateError
+
+_FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
+
+
+class Posterior(Pool):
+    """A snapshot of a distribution over a module's weights. Later training does not change it.
+
+    Get one from `optimizer.posterior()`, `dither.fit` or `dither.load`. Wherever a method takes `draws`,
+    stored draws are picked evenly from the run, at most as many as there are; None takes them all. "auto" is
+    32, or more where `fit` had few rows for a small model.
+    """
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """How it was fitted: the method, `num_data`, the prior, the temperature or KL weight."""
+        return copy.deepcopy(self._record["settings"])
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """What `fit` measured as it went: `chain`, `epoch`, `step`, `nll`, `kl`, `validation_nll`."""
+        return copy.deepcopy(self._record.get("history", []))
+
+    @property
+    def num_draws(self) -> int | None:
+        """The number of stored draws: 1 for a point, None for a mean-field posterior."""
+        return self._stored_draws
+
+    @property
+    def num_chains(self) -> int:
+        return len(self._components)
+
+    @property
+    def pruned_fraction(self) -> float:
+        """The share of the weights that `prune` has removed."""
+        return pruned_fraction(self._components[0], self._network.trained)
+
+    @property
+    def mean(self) -> Values:
+        """The mean of each trained parameter, by name."""
+        return {name: value.clone() for name, value in self._summary[0].items()}
+
+    @property
+    def std(self) -> Values:
+        """The standard deviation of each trained parameter, by name."""
+        return {name: value.clone() for name, value in self._summary[1].items()}
+
+    @property
+    def likelihood(self) -> Any:
+        """A copy of the likelihood, with its parameters at their posterior mean."""
+        values = unprefixed(LIKELIHOOD, next(self._draws(1, 0)))
+        means = {name: self._moments(LIKELIHOOD + name)[0].to(value) for name, value in values.items()}
+        return self._likelihood_with(means)
+
+    def sample(self, draws: HowMany = "auto", *, seed: int = 0) -> Values:
+        """The weights of each draw on a leading axis, by name. `outputs` uses the same ones."""
+        drawn = [
+            {name: values[name].clone() for name in self._network.trained}
+            for values in self._draws(draws, seed)
+        ]
+        return unprefixed(MODEL, {name: torch.stack([one[name] for one in drawn]) for name in drawn[0]})
+
+    def draw_weights(self, draws: HowMany = "auto") -> Tensor:
+        """Each draw's share of an average: equal within a chain, unless its step size changed."""
+        chains = [component.shares(count) for component, count in self._allot(draws)]
+        return torch.cat(chains) / len(chains)
+
+    def outputs(
+        self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
+    ) -> Tensor:
+        """The model's raw outputs, with the draws on a leading axis.
+
+        `x` is a tensor, a tuple or dict of forward arguments, a Dataset or a DataLoader. The model runs in
+        eval mode on `batch_size` rows at a time, unless that would change the outputs, or with None on `x` as
+        it is. They are differentiable with respect to inputs that require grad.
+        """
+        inputs, batch_size = self._inputs(x, batch_size)
+        return self._run(inputs, draws, seed, batch_size)[0]
+
+    def predict(
+        self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
+    ) -> Any:
+        """The predictive distribution of each row, with its aleatoric and epistemic parts.
+
+        Classification has `probs`, `label`, `entropy`, `aleatoric` and `epistemic`. Regression has `mean`,
+        `std`, `aleatoric_std`, `epistemic_std`, `quantile(q)` and `interval(level)`. Both have `log_prob(y)`.
+        """
+        self._check_likelihood("predict()", " outputs() works without one.")
+        inputs, batch_size = self._inputs(x, batch_size)
+        return self._predict(self._outputs(inputs, draws, seed, batch_size), draws)
+
+    def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
+        """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
+
+        `x` is a few hundred training inputs. `fit` and `BayesByBackprop.posterior` do this themselves, so it
+        is mainly for use after pruning. Frozen layers keep their statistics.
+        """
+        components = _batch_norm.updated(self._network, self._components, x, batch_size)
+        return Posterior(self._network, self._likelihood, components, self._record)
+
+    def chain(self, index: int) -> "Posterior":
+        """The posterior of one chain alone."""
+        if _checks.count("index", index, at_least=0) >= self.num_chains:
+            raise InputError(f"There is no chain {index}: they run from 0 to {self.num_chains - 1}.")
+        if self.num_chains == 1:
+            return self
+        index, record = int(index), dict(self._record)
+        record.pop("assessment", None)
+        record["history"] = [entry for entry in self.history if entry["chain"] == index]
+        if "evidence" in record:
+            record["evidence"] = [record["evidence"][index]]
+        return Posterior(self._network, self._likelihood, [self._components[index]], record)
+
+    def signal_to_noise(self) -> Values:
+        """|μ|/σ of each weight that has a spread, by name. A pruned weight's is 0."""
+        return unprefixed(MODEL, self._ratios())
+
+    def prune(
+        self,
+        fraction: float | None = None,
+        *,
+        tolerance: float | None = None,
+        validation: Any = None,
+        metric: str = "nll",
+        draws: HowMany = "auto",
+        seed: int = 0,
+    ) -> "Posterior":
+        """A smaller posterior, whose weights with the least |μ|/σ are exactly zero in every draw.
+
+        Args:
+            fraction: The share of all the weights to remove, from 0 up to but not including 1.
+            tolerance: In place of `fraction`, how much worse `metric` may get on `validation`.
+            validation: Held-out rows: a pair (x, y), a Dataset, a DataLoader, or a dict with "labels".
+            metric: "nll", in nats a row, or "error": the error rate, or a regression's RMSE.
+            draws: How many to score `validation` with.
+            seed: Of those draws.
+        """
+        if (fraction is None) == (tolerance is None) or (tolerance is None) != (validation is None):
+            raise InputError(
+                "prune() takes either a fraction, as in prune(0.95), or both a tolerance and held-out rows, "
+                "as in prune(tolerance=0.01, validation=(x, y))."
+            )
+        _checks.one_of("metric", metric, ["nll", "error"])
+        if fraction is not None:
+            fraction = _checks.number("fraction", fraction, at_least=0, below=1)
+            pruner = Pruner(self._components[0], self._ratios())
+            return self._with(pruner.without(pruner.count_for(fraction)))
+
+        allowed = _checks.number("tolerance", tolerance, at_least=0)
+        rows = read(validation)
+        pruner, score = self._trials(rows, draws, seed)
+        if not math.isfinite(start := score(0)[metric]):
+            raise InputError(
+                f"The {metric} on validation is {start} before pruning, so it cannot be the metric."
+            )
+        most = pruner.most_that(lambda count: score(count)[metric] <= start + allowed)
+        return self._with(pruner.without(most), rows[0][0])
+
+    def pruning_curve(
+        self,
+        validation: Any,
+        fractions: Iterable[float] = _FRACTIONS,
+        *,
+        draws: HowMany = "auto",
+        seed: int = 0,
+    ) -> list[dict[str, float]]:
+        """For each `fraction`, the `nll` and the `error` of `prune(fraction)` on held-out rows."""
+        if not isinstance(fractions, Iterable):
+            raise InputError(f"fractions must be a list of numbers, got {fractions!r}.")
+        shares = [_checks.number("fraction", fraction, at_least=0, below=1) for fraction in fractions]
+        pruner, score = self._trials(read(validation), draws, seed)
+        return [{"fraction": share, **score(pruner.count_for(share))} for share in shares]
+
+    def export(
+        self,
+        path: PathLike,
+        example: Any,
+        draws: HowMany = "auto",
+        *,
+        seed: int = 0,
+        interval: float | None = None,
+        variable_axes: Sequence[int] | Mapping[str, Sequence[int]] = (),
+    ) -> None:
+        """Writes an `.onnx` or `.pt2` graph that gives the fields of `predict(x, draws, seed=seed)`.
+
+        It runs without dither. `example` is some rows of input, and the graph takes any number of rows.
+        `variable_axes=[1]` lets another axis vary too, and `interval=0.9` adds a regression's `lower` and
+        `upper`.
+        """
+        from dither._posterior._export import export
+
+        export(self, path, example, draws, seed=seed, interval=interval, variable_axes=variable_axes)
+
+    def diagnose(self, data: Any = None, *, validation: Any = None) -> Diagnosis:
+        """A printable verdict, with `.ok`, `.converged` and `.warnings`.
+
+        `fit` has already measured what needs data. After your own loop, pass the training rows as `data`
+        and held-out rows as `validation`, in any form that `fit` takes, to have those checks made too.
+        `data` also shows whether the loop's loss and `num_data` were right.
+        """
+        return diagnose(self, data, validation)
+
+    def as_prior(self) -> priors.Normal:
+        """A normal prior with each weight's posterior mean and std, for the next batch of data.
+
+        It keeps all of a normal mean-field posterior. Of stored draws it loses the correlations. Pruned
+        weights stay zero under it.
+        """
+        emptied = [name for name, one in unwrapped(self._components[0])[1].items() if not len(one.index)]
+        std = {
+            name: value
+            for name, value in self.std.items()
+            if value.any() or not value.numel() or MODEL + name in emptied
+        }
+        if not any(value.any() for value in std.values()):
+            raise StateError(
+                "A point estimate has no spread to make a prior from. "
+                "Use priors.Normal(std, center=posterior.mean)."
+            )
+        return priors.Normal(std, center=self.mean)
+
+    def to_arviz(self, x: Any = None, draws: int | None = None) -> Any:
+        """An ArviZ DataTree of `draws` draws a chain: the weights, and the outputs on `x` if given."""
+        sizes = [component.size for component in self._components if component.size]
+        wanted = min(sizes, default=DEFAULT_DRAWS) if draws is None else _checks.count("draws", draws)
+        return to_datatree(self._network, self._components, min([wanted, *sizes]), x)
+
+    def save(self, path: PathLike) -> None:
+        """Writes one safetensors file, atomically. `dither.load(path, model)` opens it."""
+        tree = _file.describe_posterior(self._network, self._likelihood, self._components)
+        _archive.write(path, "posterior", tree | {"record": self._record})
+
+    def __repr__(self) -> str:
+        settings = self._record["settings"]
+        weights = sum(
+            self._network.module.get_parameter(name.removeprefix(MODEL)).numel()
+            for name in self._network.trained
+        )
+        shown = [f"method={settings['method']!r}", f"weights={weights}"]
+        if self.pruned_fraction:
+            shown.append(f"pruned={self.pruned_fraction:.2%}")
+        if len(self._components) > 1:
+            shown.append(f"chains={len(self._components)}")
+        if self.num_draws not in (None, 1):
+            shown.append(f"draws={self.num_draws}")
+        shown += [
+            f"{name}={settings[name]}" for name in ("temperature", "kl_weight") if settings.get(name, 1) != 1
+        ]
+        if self._likelihood is not None:
+            shown.append(f"likelihood={type(self._likelihood).__name__}")
+        return f"Posterior({', '.join(shown)})"
+
+    def _inputs(self, x: Any, batch_size: int | None) -> tuple[Arguments | Batches, int | None]:
+        if batch_size is not None:
+            batch_size = _checks.count("batch_size", batch_size)
+        inputs = as_inputs(x, batch_size)
+        was_trained_under_them = self._record["settings"].get("kept_statistics")
+        if not was_trained_under_them and _batch_norm.lacks_statistics(self._network, self._components[0]):
+            warnings.warn(
+                "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
+                "too much. Use posterior.update_batch_norm(x) with some training inputs.",
+                DitherWarning,
+                stacklevel=3,
+            )
+        return inputs, batch_size
+
+    def _check_likelihood(self, what: str, otherwise: str = "") -> None:
+        if self._likelihood is None:
+            raise StateError(
+                f'{what} needs a likelihood: take the posterior with posterior(likelihood="categorical"), '
+                f"say.{otherwise}"
+            )
+
+    def _ratios(self) -> Values:
+        return signal_to_noise(self._components, self._network.trained, self._record["settings"])
+
+    def _trials(
+        self, rows: list[Batch], draws: HowMany, seed: int
+    ) -> tuple[Pruner, Callable[[int], dict[str, float]]]:
+        """A pruner, and a function that scores it with so many weights removed."""
+        self._check_likelihood("Scoring a pruned posterior")
+        pruner = Pruner(self._components[0], self._ratios())
+
+        def score(count: int) -> dict[str, float]:
+            return scores(self._with(pruner.without(count), rows[0][0]), rows, draws, seed)
+
+        return pruner, score
+
+    def _with(self, component: WeightDistribution, x: Arguments | None = None) -> "Posterior":
+        """`x` is for a pool of draws, whose BatchNorm statistics pruning has discarded."""
+        record = dict(self._record)
+        if component is not self._components[0]:
+            if x is not None and getattr(unwrapped(self._components[0])[0], "statistics", None):
+                some = x.take(spread_rows(x.rows, _batch_norm.BATCH_NORM_ROWS))
+                (component,) = _batch_norm.updated(self._network, [component], some, 128)
+            # How well the chain mixed still holds. How well it predicted does not.
+            record["assessment"] = {k: v for k, v in record.get("assessment", {}).items() if k == "mixing"}
+        return Posterior(self._network, self._likelihood, [component], record)
+
+    def _predict(self, outputs: Tensor, draws: HowMany) -> Any:
+        likelihoods = [one for chain, count in self._allot(draws) for one in self._likelihoods(chain, count)]
+        return predict(outputs, self.draw_weights(draws), likelihoods, self._record.get("target_shape"))

@@ -1,0 +1,83 @@
+"""The report of `dither fit`: one HTML page that needs no other file."""
+
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+import dither
+from dither._reading import tidy
+from dither._report import _figures
+from dither._scoring import Evaluation, judge, score_table, unchecked
+from dither._study import Study
+
+_METHODS = {"sghmc": "SGHMC", "sgld": "SGLD", "bbb": "Bayes by Backprop", "map": "MAP"}
+_AGREEING_R_HAT = 1.1
+
+
+def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str, warnings: list[str]) -> str:
+    """`model` was fitted on all rows, and `evaluation` is that of the trial fit."""
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: _encodable(value) if type(value) is str else value,
+    )
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    shares = dict(zip(study.inputs.columns, model.feature_importances_, strict=True))
+    shares = {column.name: shares[column.name] for column in model._encoder.columns if column.used}
+    diagnosis = model.diagnose()
+    return template.render(
+        study=study,
+        source=source,
+        distribution=model.distribution_ if study.classes is None else None,
+        method=_METHODS[model.method],
+        chains=len(model.posterior_._components),
+        seed=model.random_state,
+        version=dither.__version__,
+        verdict=judge(evaluation, warned=bool(study.warnings), caveats=study.caveats)
+        if evaluation
+        else unchecked(study.split),
+        warnings=warnings,
+        evaluation=evaluation,
+        scores=evaluation and score_table(evaluation),
+        checks=_figures.checks(evaluation) if evaluation else [],
+        effects=_figures.effects(study, model),
+        legend=_figures.class_legend(study),
+        mixing=_mixing(model, diagnosis.measures),
+        traces=_figures.chains(study, model),
+        # The advice after the first sentence names settings that the command does not have.
+        unconverged=[f"{text.partition('. ')[0].rstrip('.')}." for text in diagnosis.unconverged],
+        shares=shares,
+    )
+
+
+def _encodable(text: str) -> str:
+    """A file name that is not UTF-8 holds lone surrogates."""
+    return tidy(text).encode(errors="replace").decode()
+
+
+def _mixing(model: Any, measures: dict[str, Any]) -> str:
+    if model.method == "map":
+        return (
+            "MAP has no chains to trace: it trains each network to one set of weights. The uncertainty about "
+            "the model is only the disagreement between those networks, which is usually too small."
+        )
+    if model.method == "bbb":
+        return (
+            "Bayes by Backprop has no chains to trace: it fits a distribution over the weights directly. "
+            "Its uncertainty about the model tends to be narrower than a sampler's."
+        )
+    text = "Each chain is an independent run of the sampler, and a prediction averages the draws of all."
+    if "r_hat" not in measures:
+        return f"{text} The run kept too few draws to measure how well they agree; raise --effort for that."
+    figures = f"R-hat {measures['r_hat']:.2f}, about {measures['ess']:,.0f} effective draws"
+    if measures["r_hat"] <= _AGREEING_R_HAT:
+        return f"{text} Their predictions agree well ({figures})."
+    return (
+        f"{text} They do not fully agree ({figures}; 1.1 or less would be agreement). That is usual for a "
+        "neural network: each chain explores its own good solutions, and their disagreement is part of the "
+        "uncertainty shown. Another seed would give somewhat different predictions, and a higher --effort "
+        "narrows that gap. Judge the model by its held-out scores."
+    )

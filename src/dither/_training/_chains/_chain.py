@@ -1,0 +1,202 @@
+"""One chain of a fit: an ordinary training loop that can stop after any step and go on exactly."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import _random
+from dither._methods import HMC, BayesByBackprop
+from dither._model import Source, WeightedBatch, cast, set_training_mode, switch_off_randomness
+from dither._optim import PosteriorOptimizer
+from dither._training._exact_moves import BiasMove, Rescaling
+from dither._training._plan import Plan
+from dither._training._problem import Problem
+from dither._training._sample_weight import mean_nll
+from dither.errors import InputError
+
+_MOST_REPORTS = 100
+_VALIDATION_BATCH = 1024
+
+
+class Chain:
+    def __init__(
+        self,
+        index: int,
+        seed: int,
+        module: nn.Module,
+        optimizer: PosteriorOptimizer,
+        plan: Plan,
+        end: int,
+        problem: Problem,
+    ) -> None:
+        self.index, self.module, self.optimizer = index, module, optimizer
+        self.likelihood: Any = optimizer.likelihood
+        self.history: list[dict[str, float]] = []
+        self.step, self.end = 0, end
+        self._seed, self._plan, self._problem = seed, plan, problem
+        self._like = next(parameter for parameter in module.parameters() if parameter.requires_grad)
+        self._nll_sum, self._nll_rows, self._reports = 0.0, 0, _MOST_REPORTS
+        self.exact_move: Rescaling | BiasMove | None = None  # made between steps
+        self._resumed_generators: list[Tensor] | None = None
+
+    def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
+        """Yields after each step, with whether it ended an epoch."""
+        plan = self._plan
+        self._set_mode(training=True)
+        while self.step < self.end:
+            epoch = self.step // plan.batches
+            if isinstance(self.optimizer, HMC):
+                self.optimizer.step(lambda: self._backward_on_all(data))
+                self.step += 1
+            else:
+                yield from self._steps_of_epoch(data)
+            if self.step == self._next_report(epoch * plan.batches):
+                self._report(epoch + 1, validation)
+            yield True
+
+    def state(self) -> dict[str, Any]:
+        trained = {name for name, tensor in self.module.named_parameters() if tensor.requires_grad}
+        kept = trained | {name for name, _ in self.module.named_buffers()}
+        return {
+            "step": self.step,
+            "end": self.end,
+            "model": {name: value for name, value in self.module.state_dict().items() if name in kept},
+            "likelihood": self.likelihood.state_dict() if isinstance(self.likelihood, nn.Module) else {},
+            "optimizer": self.optimizer.state_dict(),
+            "history": self.history,
+            "nll": [self._nll_sum, self._nll_rows],
+            "generators": [generator.get_state() for generator in self._generators()],
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.module.load_state_dict(state["model"], strict=False)
+        if isinstance(self.likelihood, nn.Module):
+            self.likelihood.load_state_dict(state["likelihood"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.step, self.history = state["step"], state["history"]
+        self._nll_sum, self._nll_rows = state["nll"]
+        self._resumed_generators = state["generators"] if self.step % self._plan.batches else None
+
+    def _next_report(self, after: int) -> int:
+        plan = self._plan
+        spacing = math.ceil(plan.epochs / self._reports) * plan.batches
+        marks = (after // spacing + 1) * spacing, plan.batches, self.end, *plan.early_ends
+        return min(mark for mark in marks if mark > after)
+
+    def _generators(self) -> list[torch.Generator]:
+        """Those that shuffling and dropout draw on."""
+        if self._like.is_cuda and not _random.is_private():
+            return [_random.current(), torch.cuda.default_generators[self._like.device.index]]
+        return [_random.current()]
+
+    def _epoch(self, data: Source, epoch: int, done: int) -> Iterator[WeightedBatch]:
+        for generator in self._generators():
+            generator.manual_seed(self._seed + epoch)
+        # To resume within an epoch, replay its order up to the last batch done, then restore the generators.
+        batches = data.weighted_batches(self._plan.batch_size, shuffle=True, skip=max(done - 1, 0))
+        if self._resumed_generators is not None:
+            next(batches)
+            for generator, state in zip(self._generators(), self._resumed_generators, strict=False):
+                generator.set_state(state)
+            self._resumed_generators = None
+        return batches
+
+    def _steps_of_epoch(self, data: Source) -> Iterator[bool]:
+        """Yields after every step but the last."""
+        batches = self._plan.batches
+        epoch, done = divmod(self.step, batches)
+        for batch in self._epoch(data, epoch, done):
+            self._train_on(batch)
+            self._move_exactly(1, data)
+            self.step += 1
+            if self.step % batches == 0:
+                return
+            yield False
+        raise InputError(f"Epoch {epoch + 1} ended early: the DataLoader gave fewer than {batches} batches.")
+
+    def _backward_on_all(self, data: Source) -> float:
+        """Batches only bound the memory here."""
+        self.optimizer.zero_grad()
+        # A DataLoader's order decides the rounding, which a resumed run must repeat.
+        _random.current().manual_seed(self._seed + self.step)
+        total, rows = 0.0, 0
+        for batch in data.weighted_batches(self._plan.batch_size):
+            loss = self._nll(batch)
+            loss.backward(loss.new_tensor(len(batch[1]) / data.rows))
+            total, rows = total + loss.item() * len(batch[1]), rows + len(batch[1])
+        if rows != data.rows:
+            raise InputError(
+                f'method="hmc" needs every row at every step, but got {rows} of {data.rows}. '
+                "Turn drop_last off."
+            )
+        if math.isfinite(total):
+            self._nll_sum, self._nll_rows = self._nll_sum + total, self._nll_rows + rows
+        return total / rows
+
+    def _train_on(self, batch: WeightedBatch) -> None:
+        optimizer = self.optimizer
+        optimizer.zero_grad()
+        for draw in range(self._plan.draws_per_step):
+            if draw and isinstance(optimizer, BayesByBackprop):
+                optimizer.accumulate()
+            loss = self._nll(batch)
+            loss.backward()
+            self._nll_sum += loss.item() * len(batch[1])
+            self._nll_rows += len(batch[1])
+        optimizer.step()
+
+    def _move_exactly(self, steps: int, data: Source) -> None:
+        if self.exact_move is not None:
+            self.exact_move.after(steps, lambda: self._mean_nll(data))
+
+    def _mean_nll(self, data: Source) -> float:
+        batches = data.weighted_batches(_VALIDATION_BATCH)
+        scores = [(self._nll(batch).item(), len(batch[1])) for batch in batches]
+        return sum(nll * rows for nll, rows in scores) / sum(rows for _, rows in scores)
+
+    def _nll(self, batch: WeightedBatch) -> Tensor:
+        x, y, factors = batch
+        outputs = x.to(self._like).call(self.module)
+        # Targets keep at least float32, whatever the model computes in.
+        y = cast(y, outputs) if outputs.element_size() >= 4 else y.to(outputs.device)
+        return mean_nll(self.likelihood, outputs, y, factors)
+
+    def _report(self, epoch: int, validation: Source | None) -> None:
+        entry = {
+            "chain": self.index,
+            "epoch": epoch,
+            "step": self.step,
+            "nll": self._nll_sum / self._nll_rows if self._nll_rows else math.nan,
+        }
+        self._nll_sum, self._nll_rows = 0.0, 0
+        if isinstance(self.optimizer, BayesByBackprop):
+            entry["kl"] = self.optimizer.kl_divergence() / self.optimizer.num_data
+        if validation is not None:
+            with self._evaluating():
+                entry["validation_nll"] = self._mean_nll(validation)
+        self.history.append(entry)
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        self._set_mode(training=False)
+        with torch.no_grad():
+            yield
+        self._set_mode(training=True)
+
+    def _set_mode(self, *, training: bool) -> None:
+        if isinstance(self.optimizer, BayesByBackprop):
+            # Nobody else looks at this module, so it may keep a draw between steps, which is faster.
+            self.optimizer._swap.override = training
+        # HMC compares energies, so dropout must not change them from one pass to the next.
+        if training and not isinstance(self.optimizer, HMC):
+            set_training_mode(self.module, self._problem.resting)
+        else:
+            self.module.eval()
+        if self._problem.without_dropout:
+            switch_off_randomness(self.module)
+        if isinstance(self.likelihood, nn.Module):
+            self.likelihood.train(training)

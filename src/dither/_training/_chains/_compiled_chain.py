@@ -1,0 +1,82 @@
+"""A chain whose steps are taken by the compiled loop, many at a time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dither._kernels import derive_key
+from dither._model import Source
+from dither._training._chains._chain import Chain
+from dither._training._chains._dense import as_loop_reads, layers_of, loss_of, with_standardisers
+
+# Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
+_WORK_A_LEAP = 6e8
+_WORK_TO_UPDATE_A_WEIGHT = 40
+# A learned prior's scales move only between calls. A network's weights take long to follow them anyway.
+_LONGEST_LEAP, _LONGEST_WITH_SCALES, _LONGEST_WITH_SCALES_IN_ONE_LAYER = 1000, 100, 20
+_FEWEST_REPORTS = 30
+_ORDER_STREAM = 2
+
+
+class CompiledChain(Chain):
+    """It draws nothing from torch's generators, so that several can run at once."""
+
+    def __init__(self, rows: tuple[Tensor, Tensor], factors: Tensor | None, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rows, self._factors, plan = rows, factors, self._plan
+        weights = sum(tensor.numel() for tensor in self.module.parameters())
+        work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
+        longest = _LONGEST_LEAP
+        if self.optimizer._learned_scales():
+            longest = (
+                _LONGEST_WITH_SCALES if len(layers_of(self.module)) > 1 else _LONGEST_WITH_SCALES_IN_ONE_LAYER
+            )
+        self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
+        # A report ends a leap.
+        self._reports = min(max(plan.steps // self._leap, _FEWEST_REPORTS), self._reports)
+        self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
+
+    def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
+        """Yields after each leap, with whether it ended an epoch."""
+        self._set_mode(training=True)
+        loop = self._loop
+        while self.step < self.end:
+            report = self._next_report(self.step)
+            # Equal leaps up to the report. One a little too long is better than two of half the length.
+            leaps = max(round((report - self.step) / self._leap), 1)
+            self.optimizer._take_steps(loop, -((self.step - report) // leaps))
+            nll, rows = loop.take_nll()
+            self._move_exactly(self.optimizer.steps - self.step, data)
+            self.step = self.optimizer.steps
+            self._nll_sum, self._nll_rows = self._nll_sum + nll, self._nll_rows + rows
+            if self.step == report:
+                self._report(report // self._plan.batches, validation)
+            yield self.step % self._plan.batches == 0
+
+    @functools.cached_property
+    def _loop(self) -> Any:
+        """Made on first use, after a checkpoint has been loaded."""
+        from dither._kernels.dense import DenseLoop
+
+        if not self.step:
+            # A learned noise level takes its shape and its first value from a batch.
+            x, y = (part[:: max(len(part) // self._plan.batch_size, 1)] for part in self._rows)
+            with torch.no_grad():
+                self.likelihood.nll(self.module(x), y)
+        trained = [slot.parameter for slot in self.optimizer._slots]
+        layers, x = with_standardisers(self.module, self._rows[0])
+        key = derive_key(self._seed, _ORDER_STREAM)
+        loop = DenseLoop(
+            layers,
+            loss_of(self.likelihood),
+            trained,
+            (x, as_loop_reads(self.likelihood, self._rows[1])),
+            self._plan.batches,
+            key,
+            self._factors,
+        )
+        loop.attach_gradients()
+        return loop

@@ -1,0 +1,191 @@
+"""Tells whether a fit can use the compiled loop, and describes its network for that."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dither import likelihoods
+from dither._kernels import Layer, Loss
+from dither._logistic_mixture import Scale
+from dither._model import Source
+from dither._optim import is_built_in
+from dither._training._plan import Plan
+from dither._training._standardising import Standardiser, attached
+
+# Beyond this a step is mostly matrix products, which torch spreads over the cores.
+MOST_WEIGHTS = 100_000
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_NO_ACTIVATION = "leaky_relu", 1.0
+
+
+class NotDense(Exception):
+    """Says what keeps a fit out of the compiled loop."""
+
+
+def layers_of(module: nn.Module) -> list[Layer]:
+    layers: list[Layer] = []
+    for part in _parts(module):
+        if type(part) is nn.Linear:
+            if layers and layers[-1].activation is None:
+                layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *_NO_ACTIVATION)
+            layers.append(Layer(part.weight, part.bias))
+            continue
+        activation = _activation(part)
+        if not layers or layers[-1].activation:
+            raise NotDense(f"its {type(part).__name__} does not follow a Linear layer")
+        layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *activation)
+    if not layers or layers[-1].activation:
+        raise NotDense("the model does not end in a Linear layer")
+    return layers
+
+
+def checked_layers(model: nn.Module, loss: Loss) -> list[Layer]:
+    """Raises `NotDense` unless the loop computes what the model does. Call it before adding hooks."""
+    layers = layers_of(model)
+    own = _standardisers(model)
+    if any(_is_customised(part, own) for part in model.modules()):
+        raise NotDense("the model has hooks, or a replaced forward")
+    _check_weights(model, layers, loss)
+    return layers
+
+
+def with_standardisers(module: nn.Module, x: Tensor) -> tuple[list[Layer], Tensor]:
+    """The layers and inputs that do the work of the standardising hooks, which the loop cannot call."""
+    layers, (entry, exit_) = layers_of(module), _standardisers(module)
+    if exit_:
+        layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *_NO_ACTIVATION)
+        layers.append(Layer(exit_.scale.float().diag(), exit_.shift.float()))
+    return layers, entry.standardised(x) if entry else x
+
+
+def loss_of(likelihood: Any) -> Loss:
+    name = next((name for name, kind in likelihoods._BUILT_IN.items() if type(likelihood) is kind), None)
+    if name is None or not is_built_in(likelihood.prior):
+        raise NotDense("the likelihood is not one of dither's own")
+    given = likelihood._arguments()
+    spread = next((value for key, value in given.items() if key != "df"), None)
+    learned = next(likelihood.parameters(), None)
+    return Loss(name, learned, spread or 0.0, given.get("df") or 0.0, given.get("unit", 1.0))
+
+
+def rows_of(
+    source: Source, model: nn.Module, likelihood: Any, groups: list[dict[str, Any]], plan: Plan
+) -> tuple[Tensor, Tensor]:
+    """The inputs and targets as float32 matrices. Raises `NotDense` unless the whole fit qualifies."""
+    _check_options(plan, groups)
+    layers = checked_layers(model, loss_of(likelihood))
+    if _is_customised(likelihood):
+        raise NotDense("the likelihood has hooks, or a replaced method")
+    if (rows := source.in_memory()) is None:
+        raise NotDense("the data is not a pair of tensors")
+    arguments, y = rows
+    x = arguments.positional[0] if len(arguments.positional) == 1 and not arguments.named else None
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
+        raise NotDense("x is not one dense tensor of real numbers")
+    if x.shape[1:] != layers[0].weight.shape[1:]:
+        raise NotDense("x is not a matrix with a column for each of the first layer's inputs")
+    targets = _targets(likelihood, y, (len(y), len(layers[-1].weight)))
+    return x.to("cpu", torch.float32).contiguous(), targets.to("cpu", torch.float32).contiguous()
+
+
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    if type(module) is nn.Sequential:
+        for part in module:
+            yield from _parts(part)
+    elif not (type(module) is nn.Identity or (type(module) is nn.Dropout and module.p == 0)):
+        yield module
+
+
+def _standardisers(module: nn.Module) -> tuple[Standardiser | None, Standardiser | None]:
+    parts = list(_parts(module))
+    return attached(parts[0], at_input=True), attached(parts[-1], at_input=False)
+
+
+def _is_customised(module: nn.Module, known_hooks: Collection[Any] = ()) -> bool:
+    shared = (getattr(nn.modules.module, f"_global_{hooks}", None) for hooks in _HOOKS)
+    own = (hook not in known_hooks for hooks in _HOOKS for hook in getattr(module, f"_{hooks}").values())
+    return any(shared) or any(own) or any(callable(value) for value in vars(module).values())
+
+
+def _activation(part: Any) -> tuple[str, float]:
+    kind = type(part)
+    if kind in (nn.ReLU, nn.LeakyReLU):
+        return "leaky_relu", getattr(part, "negative_slope", 0.0)
+    if kind is nn.ELU:
+        return "elu", part.alpha
+    standard = (kind is nn.GELU and part.approximate == "none") or (
+        kind is nn.Softplus and part.beta == 1 and part.threshold >= 20
+    )
+    if standard or kind in (nn.Tanh, nn.Sigmoid, nn.SiLU):
+        return kind.__name__.lower(), 0.0
+    raise NotDense(
+        f"the model has a {kind.__name__}, which is not a Sequential, a Linear or a known activation"
+    )
+
+
+def _check_options(plan: Plan, groups: list[dict[str, Any]]) -> None:
+    options, priors = plan.options, [group["prior"] for group in groups]
+    for present, cause in (
+        (plan.method == "hmc", 'method="hmc" is not a minibatch method'),
+        (not options.get("fused", True), "fused=False"),
+        ("max_grad_norm" in options, "max_grad_norm is set"),
+        (plan.draws_per_step > 1, "draws_per_step is above 1"),
+        (not isinstance(options.get("family", ""), str), "the family is a torch distribution"),
+        (
+            not all(prior is None or is_built_in(prior) for prior in priors),
+            "a prior is not from dither.priors",
+        ),
+        (
+            any(group.keys() - {"params", "prior", "name"} for group in groups),
+            "a group has settings besides its prior",
+        ),
+        (torch.is_autocast_enabled("cpu"), "autocast is on"),
+    ):
+        if present:
+            raise NotDense(cause)
+
+
+def _check_weights(model: nn.Module, layers: list[Layer], loss: Loss) -> None:
+    used = [tensor for layer in layers for tensor in layer[:2] if isinstance(tensor, Tensor)]
+    if sorted(map(id, used)) != sorted(map(id, model.parameters())) or list(model.buffers()):
+        raise NotDense("the model has tied or unused weights, or buffers")
+    if (weights := sum(tensor.numel() for tensor in used)) > MOST_WEIGHTS:
+        raise NotDense(f"the model has {weights:,} weights, above the limit of {MOST_WEIGHTS:,}")
+    for tensor in used if loss.parameter is None else [*used, loss.parameter]:
+        plain = type(tensor) is nn.Parameter and tensor.is_cpu and tensor.is_contiguous()
+        if not (plain and tensor.dtype is torch.float32):
+            raise NotDense("a weight is not a contiguous float32 parameter on the CPU")
+    inputs = layers[0].weight.shape[-1]
+    for layer in layers:
+        outputs = len(layer.weight)
+        fits = layer.weight.shape == (outputs, inputs) and (
+            layer.bias is None or layer.bias.shape == (outputs,)
+        )
+        if not (fits and inputs and outputs):
+            raise NotDense("the shapes of its layers do not fit together")
+        inputs = outputs
+
+
+def _targets(likelihood: Any, y: Tensor, outputs: tuple[int, int]) -> Tensor:
+    """Checked by the likelihood's own rules, which the general path applies batch by batch."""
+    rows, width = outputs
+    if type(likelihood) is likelihoods.Categorical:
+        likelihood._check_classes(torch.empty(0, width))
+        return likelihood._labels(y, outputs)[:, None]
+    if type(likelihood) is likelihoods._ExposedCounts:
+        return y
+    if type(likelihood) in (
+        likelihoods.Heteroscedastic,
+        likelihoods.HeteroscedasticT,
+        likelihoods._LogisticMixture,
+    ):
+        width = likelihood.distribution(torch.empty(0, width)).batch_shape[1]
+    return likelihood._targets(y, (rows, width))
+
+
+def as_loop_reads(likelihood: Any, targets: Tensor) -> Tensor:
+    if type(likelihood) is not likelihoods._LogisticMixture:
+        return targets
+    return torch.cat(Scale.of_targets(likelihood.scales).cells(targets.double()), 1).float()

@@ -1,0 +1,205 @@
+"""`dither.fit`: a posterior in one call."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from dither import _checks, _random, _warning, likelihoods
+from dither._distributed import inner_module, is_sharded
+from dither._kernels import derive_key
+from dither._model import Source, as_source, check_targets
+from dither._optim import check_start
+from dither._posterior import (
+    BATCH_NORM_POOL,
+    BATCH_NORM_ROWS,
+    SKILL_DRAWS,
+    SKILL_ROWS,
+    TRIAL_ROWS,
+    Posterior,
+    assess,
+    has_batch_norm,
+    mixed_batches,
+    settled,
+    with_own_statistics,
+)
+from dither._replacing import PathLike
+from dither._training import _identity
+from dither._training._adjusting import Adjustments, choose
+from dither._training._checkpoint import Checkpoint
+from dither._training._frozen_backbone import separate
+from dither._training._plan import METHODS, Plan, make_plan
+from dither._training._problem import Problem
+from dither._training._processes import describe_inputs, team_for
+from dither._training._randomness import generator_for
+from dither._training._run import Run
+from dither._training._sample_weight import rows_that_count
+from dither._training._start import first_values, named_groups, resting_layers
+from dither.errors import InputError
+
+_LARGE_MODEL = 1_000_000
+
+
+def fit(
+    model: nn.Module,
+    data: Any,
+    *,
+    likelihood: Any = None,
+    sample_weight: Any = None,
+    method: str = "sghmc",
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    chains: int | None = None,
+    scatter: float | None = None,
+    prior: Any = None,
+    params: Any = None,
+    validation: Any = None,
+    checkpoint: PathLike | None = None,
+    start: Posterior | None = None,
+    compiled: bool | None = None,
+    distributed: bool = False,
+    progress: bool = True,
+    seed: int | None = None,
+    **options: Any,
+) -> Posterior:
+    """Trains a copy of the module and returns its posterior. The module is left as it was.
+
+    The defaults follow the data's units, and keep what a trained module knows. It warns unless
+    `posterior.diagnose()` is `ok`.
+
+    Args:
+        model: Any module. Training starts from its weights.
+        data: A pair (x, y), a dict with "labels", a Dataset or a DataLoader. `x` is a tensor, or a tuple or
+            dict of arguments.
+        likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`.
+        sample_weight: How often each row counts: 2 is twice, and 0 leaves it out.
+        method: "sghmc", "sgld", "bbb", "map", or "hmc" for an exact answer to a small problem.
+        epochs: Passes over the data, for each chain.
+        batch_size: The most rows in a batch.
+        chains: Runs from different starts, pooled into one posterior. With "map", a deep ensemble.
+        scatter: How far the later chains start from the first, from 0 (the same weights) to 1 (fresh
+            ones). By default 1, or 0.05 with a trained module, `start` or a centred prior.
+        prior: From `dither.priors` or `torch.distributions`, or a log-density function.
+        params: Names, tensors, modules or parameter groups to train. The rest stays frozen, and if it all
+            comes before them it runs only once over the data.
+        validation: Held-out data, scored as training goes. It never chooses or stops anything.
+        checkpoint: A file to save progress in. The same call again resumes from it.
+        start: A posterior whose weights to go on from. Its pruned ones stay zero.
+        compiled: Whether to run whole steps in the compiled loop for small dense networks, with the chains
+            side by side. By default it is used wherever it can be; True says why if it cannot.
+        distributed: Spread the chains over the ranks of a torch.distributed job. Every rank must make the
+            same call with all the data, and each gets the whole posterior.
+        progress: Show a bar on standard error.
+        seed: Decides all that is random. By default it comes from torch's generator.
+        **options: The optimizer's own keywords, and `draws_per_step` for "bbb".
+    """
+    with team_for(distributed, options.get("family")) as team:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, got a {type(model).__name__}.")
+        model = inner_module(model)
+        if is_sharded(model):
+            raise InputError(
+                "fit() trains copies of the model, which cannot be made of a sharded one. Pass the plain "
+                "module, or train the sharded one with an optimizer."
+            )
+        check_start(start)
+        if likelihood is None and start is not None:
+            likelihood = start._likelihood
+        likelihood = likelihoods._resolve(likelihood)
+        _checks.one_of("method", method, METHODS)
+        if not (compiled is None or isinstance(compiled, bool)):
+            raise InputError(f"compiled must be True, False or None, got {compiled!r}.")
+        store = None if checkpoint is None else Checkpoint(team.own_file(checkpoint))
+        saved = None if store is None else store.saved
+        seed = team.seed(seed, None if saved is None else saved["run"]["seed"])
+        progress = progress and team.rank == 0
+        seed = _checks.count("seed", seed, at_least=0)
+
+        groups = named_groups(params, model)
+        with generator_for(model, groups, likelihood, data, validation), torch.enable_grad():
+            _random.current().manual_seed(derive_key(seed))
+            source = as_source(data, "data", batch_size)
+            source, weights = rows_that_count(
+                source, sample_weight, relative=options.get("num_data") is not None
+            )
+            held_out = None if validation is None else as_source(validation, "validation")
+            check_targets(source)
+            likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
+            team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
+            trained = first_values(model, groups)
+            if store is not None or team.size > 1:
+                described = _identity.describe(model, trained, source, weights)
+                team.agree(lambda: described)
+                if store is not None:
+                    store.check_inputs(described, _identity.signature(model, trained, source))
+            if chains is None and start is not None:
+                chains = len(start._components)
+            given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
+            plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
+            resting = resting_layers(model, trained, source, plan.batch_size)
+            # Frozen weights were trained for inputs as they come.
+            scales_inputs = len(trained) == len(list(model.parameters()))
+            reading: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "warn": epochs is None}
+            if head := separate(model, likelihood, trained, resting, (source, held_out), start, **reading):
+                model, source, held_out, start = head.module, head.source, head.validation, head.start
+                # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
+                batch_size = batch_size if plan.is_tuned and epochs is None else plan.batch_size
+            source = source.weighted(weights)
+            planner = functools.partial(
+                make_plan, method, model, trained.values(), batch_size=batch_size, **given
+            )
+
+            problem = Problem(model, likelihood, groups, prior, start, scatter, resting)
+            tree = {} if saved is None else saved.get("adjustments", {})
+            if saved is None:
+                tree = choose(
+                    problem,
+                    source,
+                    planner,
+                    scales_inputs=scales_inputs,
+                    compiled=compiled,
+                    seed=seed,
+                    team=team,
+                ).to_tree()
+            adjustments = Adjustments.from_tree(team.common(tree, resumes=saved is not None))
+            plan = adjustments.of_plan(planner, source)
+            run = Run(adjustments.of_problem(problem, method), seed, team)
+            trained_on, scored_on = source, held_out
+            if head and (
+                rotation := run.speed_up_head(
+                    plan, source, is_deterministic=head.is_deterministic, saved=saved
+                )
+            ):
+                trained_on, scored_on = rotation.of_data(source), held_out and rotation.of_data(held_out)
+            run.compile(plan, trained_on, compiled=compiled)
+            team.agree(lambda: run.settings(plan))
+            if store is not None:
+                store.check_settings(run.settings(plan) | team.place(), adjustments.to_tree())
+            posterior = run.carry_out(plan, trained_on, scored_on, store, progress=progress)
+            posterior = adjustments.of_posterior(posterior, problem, plan)
+            # A resumed run has drawn fewer numbers, and a DataLoader's order follows them.
+            _random.current().manual_seed(derive_key(seed))
+            posterior = _with_statistics(posterior, plan, source, [*resting, *adjustments.resting])
+            is_large = sum(value.numel() for value in model.parameters()) > _LARGE_MODEL
+            rows = plan.affordable_rows(SKILL_DRAWS, SKILL_ROWS) if is_large else SKILL_ROWS
+            samples = source.head(rows), None if held_out is None else held_out.head(rows)
+            posterior._record["assessment"] = assess(posterior, *samples)
+            posterior._record["settings"]["stored_features"] = head is not None
+            posterior = head.of_whole_model(posterior) if head else posterior
+    if problems := posterior.diagnose().warnings:
+        listed = "".join(f"\n  - {problem}" for problem in problems)
+        _warning.warn(f"Do not trust this posterior yet; see its diagnose().{listed}", stacklevel=2)
+    return posterior
+
+
+def _with_statistics(posterior: Posterior, plan: Plan, source: Source, resting: list[str]) -> Posterior:
+    """HMC samples in eval mode, and a point's running statistics are its own already."""
+    network = posterior._network
+    if plan.method in ("hmc", "map") or not has_batch_norm(network.module):
+        return posterior
+    rows = plan.affordable_rows(posterior.num_draws or plan.chains * BATCH_NORM_POOL, BATCH_NORM_ROWS)
+    # Without weights, like the batch statistics that the later layers were trained under.
+    batches = mixed_batches(source.weighted(None).head(rows)[0], plan.batch_size)
+    components = with_own_statistics(network, posterior._components, batches, resting)
+    return Posterior(network, posterior._likelihood, components, posterior._record)

@@ -1,0 +1,158 @@
+"""What a rule needs to update one tensor. The plain and the fused rules read the same records.
+
+All the tensors of an update are dense and share the shape, strides, dtype and device of `weights`.
+A gradient of None stands for zero: the prior and the noise still act on a weight the batch did not use.
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+# Kinds of prior and of noise. GIVEN means that the values were worked out beforehand.
+FLAT, NORMAL, LAPLACE, MIXTURE, GIVEN = range(5)
+
+# No step is longer than this many of a normal prior's standard deviations, which can shrink after tuning.
+LONGEST_STEP = 0.35
+
+
+class PriorGradient(NamedTuple):
+    """A prior's pull on a tensor, -∇log p(w)."""
+
+    kind: int = FLAT
+    strength: float = 0.0  # NORMAL: the precision; LAPLACE: 1/scale; MIXTURE: the wide precision
+    extra: float = 0.0  # MIXTURE: the narrow precision less the wide one
+    log_odds: float = 0.0  # MIXTURE: of the narrow part, at the centre
+    center: Tensor | None = None
+    values: Tensor | None = None  # NORMAL: a precision for each weight; GIVEN: the pull itself
+
+
+class Noise(NamedTuple):
+    """Names a tensor of unit-variance noise. The same name always gives the same values."""
+
+    kind: int
+    key: int  # 63 bits, from the seed and the chain
+    tensor: int
+    tick: int  # counts the steps or draws
+    values: Tensor | None = None  # GIVEN
+
+
+NO_NOISE = Noise(FLAT, key=0, tensor=0, tick=0)
+
+
+class AdamRates(NamedTuple):
+    step_size: float  # lr / (1 - beta1^t)
+    beta1: float
+    beta2: float
+    debias: float  # 1 / sqrt(1 - beta2^t)
+    eps: float
+
+
+# Leaves the weights and the moments as they are.
+STANDSTILL = AdamRates(step_size=0.0, beta1=1.0, beta2=1.0, debias=1.0, eps=1.0)
+
+
+class SumOfSquares(NamedTuple):
+    """Returns the sum of squares."""
+
+    weights: Tensor
+
+
+class Fill(NamedTuple):
+    weights: Tensor
+    noise: Noise
+
+
+class Adam(NamedTuple):
+    weights: Tensor
+    gradient: Tensor | None
+    first: Tensor
+    second: Tensor
+    prior: PriorGradient
+    prior_scale: float  # 1/N
+    clip: float
+    rates: AdamRates
+    growth: float = 0.0  # lengthens a weight's step by 1 + growth·|w|
+
+
+class Langevin(NamedTuple):
+    """SGHMC, or SGLD when there is no velocity. Returns the sum of the squared moves."""
+
+    weights: Tensor
+    gradient: Tensor | None
+    velocity: Tensor | None
+    prior: PriorGradient
+    prior_scale: float
+    lr: float
+    friction: float
+    noise: Noise
+    noise_std: float
+
+
+class Preconditioned(NamedTuple):
+    """`Langevin` with a step length h = sqrt(lr/N) for each weight, and the momentum p = v/h.
+
+    p does not depend on h, so h may change between steps without heating the chain. Returns the sum of p².
+    """
+
+    weights: Tensor
+    gradient: Tensor | None
+    momentum: Tensor | None
+    length: Tensor
+    prior: PriorGradient
+    prior_scale: float
+    stretch: float  # multiplies h
+    friction: float
+    noise: Noise
+    noise_std: float
+
+
+class TunerProbe(NamedTuple):
+    """Measures z = h·N·(u - the last step's u) for the tuner. Returns z·`probe`."""
+
+    weights: Tensor
+    gradient: Tensor | None
+    length: Tensor
+    prior: PriorGradient
+    prior_scale: float
+    last_drift: Tensor
+    last_change: Tensor
+    squares: Tensor  # adds up z²
+    probe: Tensor
+    next_probe: Tensor  # adds up z·(z·probe), one step late, since the product spans all tensors
+    last_product: float
+
+
+class Draw(NamedTuple):
+    """A weight with ρ = -∞ gets exactly its mean."""
+
+    weights: Tensor
+    mean: Tensor
+    rho: Tensor
+    noise: Noise
+
+
+class Variational(NamedTuple):
+    """Bayes by Backprop. `weights` holds the draw made with `noise`, and gets the one of `next_noise`.
+
+    With `draws` = 0 and `rates` = STANDSTILL the gradients are only added to the sums. Otherwise
+    Adam takes their mean over that many draws. With `next_noise` = NO_NOISE `weights` is only read.
+    """
+
+    weights: Tensor
+    gradient: Tensor | None
+    mean: Tensor
+    rho: Tensor
+    mean_first: Tensor
+    mean_second: Tensor
+    rho_first: Tensor
+    rho_second: Tensor
+    mean_sum: Tensor | None
+    rho_sum: Tensor | None
+    prior: PriorGradient
+    prior_scale: float  # kl_weight/N
+    exact_kl: int
+    clip: float
+    draws: int
+    rates: AdamRates
+    noise: Noise
+    next_noise: Noise

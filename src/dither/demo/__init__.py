@@ -1,1 +1,0 @@
-"""The experiment and the table behind `dither demo`. Private."""

@@ -1,1 +1,0 @@
-"""Update rules and their noise, in plain torch and as fused kernels. Private."""

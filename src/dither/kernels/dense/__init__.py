@@ -1,1 +1,0 @@
-"""Whole training steps of a small dense network, compiled: batch, forward, backward and update."""

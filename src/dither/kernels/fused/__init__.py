@@ -1,1 +1,0 @@
-"""The rules of `kernels._plain`, compiled by Numba to make one pass over memory. Private."""

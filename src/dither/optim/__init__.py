@@ -1,1 +1,0 @@
-"""The optimizers and their tuning. Private; the classes are exported by `dither`."""

@@ -1,1 +1,0 @@
-"""Plots, the verdict in words, and the HTML report. Private."""

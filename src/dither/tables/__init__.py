@@ -1,1 +1,0 @@
-"""Tables: reading files, encoding columns, and the scikit-learn estimators."""

@@ -1,1 +1,0 @@
-"""The training loop behind `dither.fit`. Private."""
