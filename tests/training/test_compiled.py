@@ -141,7 +141,7 @@ def test_threads_and_checkpoints_change_no_bit(fit, assert_same, tmp_path, metho
 
 
 @pytest.mark.parametrize("method", ["sghmc", "bbb", "map"])
-@pytest.mark.parametrize("stop", [3, 40, 90])
+@pytest.mark.parametrize("stop", [3, 12, 25])
 def test_it_resumes_exactly(fit, assert_same, tmp_path, monkeypatch, method, stop):
     model = network()
     options = {"method": method, "lr": None, "epochs": 100, "batch_size": 8, "chains": 2}

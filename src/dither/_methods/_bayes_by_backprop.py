@@ -33,6 +33,7 @@ from dither._optim import (
     totals,
 )
 from dither._posterior import Family, MeanField
+from dither._traits import Traits
 from dither.errors import InputError, StateError
 from dither.schedules import GeometricKL
 
@@ -70,7 +71,7 @@ class BayesByBackprop(SwappingOptimizer):
     The other arguments are those of `MAP`.
     """
 
-    _method = "bbb"
+    traits = Traits("bbb", "Bayes by Backprop", "density")
 
     def __init__(
         self,

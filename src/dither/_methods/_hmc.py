@@ -26,6 +26,7 @@ from dither._methods._drawing import DrawingOptimizer
 from dither._methods._mass import Mass, estimate_mass
 from dither._optim import Work, publish, squares_of, stand_in
 from dither._posterior import Draws
+from dither._traits import Traits
 from dither.errors import DitherError, InputError, StateError
 
 _MOST_LEAPFROG_STEPS = 128
@@ -43,7 +44,7 @@ class HMC(DrawingOptimizer):
     With one leapfrog step it is the corrected Langevin algorithm.
     """
 
-    _method = "hmc"
+    traits = Traits("hmc", "HMC", "draws", needs_loss=True)
 
     def __init__(
         self,

@@ -20,6 +20,7 @@ from dither._optim import (
     copies,
 )
 from dither._posterior import Draws
+from dither._traits import Traits
 from dither.errors import InputError
 
 
@@ -43,7 +44,7 @@ class MAP(PosteriorOptimizer):
         fused: False runs the plain torch rule on a CPU too, with the same noise.
     """
 
-    _method = "map"
+    traits = Traits("map", "MAP", "point")
 
     def __init__(
         self,

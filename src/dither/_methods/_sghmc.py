@@ -7,6 +7,7 @@ from torch import nn
 
 from dither._methods._leaping_sampler import LeapingSampler
 from dither._optim import Schedule
+from dither._traits import Traits
 
 
 class SGHMC(LeapingSampler):
@@ -23,7 +24,7 @@ class SGHMC(LeapingSampler):
     The other arguments are those of `SGLD`.
     """
 
-    _method = "sghmc"
+    traits = Traits("sghmc", "SGHMC", "draws")
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from torch import nn
 
 from dither._methods._leaping_sampler import LeapingSampler
 from dither._optim import Schedule
+from dither._traits import Traits
 
 
 class SGLD(LeapingSampler):
@@ -31,7 +32,7 @@ class SGLD(LeapingSampler):
     The other arguments are those of `MAP`.
     """
 
-    _method = "sgld"
+    traits = Traits("sgld", "SGLD", "draws", faster="sghmc")
 
     def __init__(
         self,

@@ -62,7 +62,7 @@ class StackWatch:
 
     def follow_loads(self, stack: str, optimizer: Any) -> None:
         """A point estimate is all in the weights, so it cannot be mixed."""
-        if self._stack is None and optimizer._method != "map":
+        if self._stack is None and not optimizer.traits.is_point:
             self._stack, model = stack, optimizer._model
             handle = model.register_load_state_dict_pre_hook(Hook(self._weights_loaded))
             PlainCopies.install(model, self._before_copy, [handle])
@@ -144,7 +144,10 @@ def _check_lightning(trainer: Any, optimizer: Any) -> None:
     if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
         raise InputError(f'gradient_clip_algorithm="value" {_CLIPS}. Clip by "norm".')
     for callback in trainer.callbacks:
-        if _names(callback) & {"StochasticWeightAveraging", "WeightAveraging"} and optimizer._method != "map":
+        if (
+            _names(callback) & {"StochasticWeightAveraging", "WeightAveraging"}
+            and not optimizer.traits.is_point
+        ):
             raise InputError(
                 f"{type(callback).__name__} replaces the weights with an average that is no part of the "
                 "posterior. Leave it out, and use posterior.mean."
@@ -168,7 +171,7 @@ def _check_transformers(trainer: Any, optimizer: Any) -> None:
             f"The Trainer resumed at step {trainer.state.global_step} from a checkpoint without the "
             "optimizer's state, which holds the posterior. Leave save_only_model off."
         )
-    if args.load_best_model_at_end and args.save_only_model and optimizer._method != "map":
+    if args.load_best_model_at_end and args.save_only_model and not optimizer.traits.is_point:
         raise InputError(
             "load_best_model_at_end needs the optimizer's state, which holds the posterior, but "
             "save_only_model leaves that out of the checkpoints."
@@ -198,7 +201,7 @@ def _transformers_hazards(trainer: Any, optimizer: Any) -> list[str]:
         map(is_linear_decay, getattr(trainer.lr_scheduler, "lr_lambdas", []))
     ):
         hazards.append('lr_scheduler_type="linear" takes the step to zero, which freezes a sampler')
-    if args.load_best_model_at_end and optimizer._method != "map":
+    if args.load_best_model_at_end and not optimizer.traits.is_point:
         hazards.append("load_best_model_at_end loads the best weights, but not their spread or draws")
     counts_items = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
     if counts_items and args.gradient_accumulation_steps * args.world_size > 1:

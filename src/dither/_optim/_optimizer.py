@@ -127,7 +127,11 @@ class PosteriorOptimizer(ResumableOptimizer):
         likelihood = self._trained_likelihood(likelihood)
         with torch.no_grad():
             model, component = self._model, self._component()
-            record = {"settings": self._settings(), "evidence": [self._evidence() | self._of_the_loop()]}
+            record: dict[str, Any] = {
+                "settings": self._settings(),
+                "evidence": [self._evidence() | self._of_the_loop()],
+            }
+            record["traits"] = self.traits._asdict()
             if self._sharding is not None:
                 component = whole_component(component, self._slots, self._kept_draw)
                 model, likelihood = whole_modules(self._sharding, model, likelihood)
@@ -286,7 +290,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         norm = math.hypot(*norms)
         pairs = zip(batch, norms, strict=True)
         self._last_norm = math.hypot(*(one for work, one in pairs if work.slot.name.startswith(MODEL)))
-        if self._method != "map":
+        if not self.traits.is_point:
             self._outside_clipping.watch(batch, norm)
         return (
             norms,
@@ -316,7 +320,7 @@ class PosteriorOptimizer(ResumableOptimizer):
         groups = {slot.group for slot in self._slots if slot.name.startswith(MODEL)}
         described = dict.fromkeys(describe(self.param_groups[group]["prior"]) for group in sorted(groups))
         settings = {
-            "method": self._method,
+            "method": self.traits.name,
             "num_data": self._num_data,
             "prior": ", ".join(described),
             "steps": self._steps,

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from dither._model import MODEL
 from dither._optim._groups import GroupedOptimizer
+from dither._traits import Traits
 from dither.errors import InputError
 
 _STATE_VERSION = 1
@@ -12,7 +13,7 @@ _STATE_VERSION = 1
 class ResumableOptimizer(GroupedOptimizer):
     """A subclass adds what it keeps outside the slots to `_own_state` and `_load_own_state`."""
 
-    _method: ClassVar[str]
+    traits: ClassVar[Traits]
 
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs besides the model's own. It loads with `weights_only=True`."""
@@ -20,7 +21,7 @@ class ResumableOptimizer(GroupedOptimizer):
         saved["state"] = {index: dict(state) for index, state in saved["state"].items()}
         for group in saved["param_groups"]:
             del group["prior"]
-        own = {"version": _STATE_VERSION, "method": self._method, "shapes": self._shapes()}
+        own = {"version": _STATE_VERSION, "method": self.traits.name, "shapes": self._shapes()}
         if self._sharding is None:
             return saved | {"dither": own | self._own_state()}
         # torch.distributed.checkpoint saves one rank's value for each key, and does not look inside a tuple.
@@ -34,9 +35,9 @@ class ResumableOptimizer(GroupedOptimizer):
         own = state_dict.get("dither", {})
         if own.get("version", 0) > _STATE_VERSION:
             raise InputError("This optimizer state comes from a newer version of dither. Upgrade dither.")
-        if own.get("method") != self._method:
+        if own.get("method") != self.traits.name:
             raise InputError(
-                f"This is the state of {own.get('method', 'another optimizer')}, not of {self._method}."
+                f"This is the state of {own.get('method', 'another optimizer')}, not of {self.traits.name}."
             )
         states, own = self._own_part(state_dict["state"], own)
         self._check_state(own)

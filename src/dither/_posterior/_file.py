@@ -27,7 +27,20 @@ from dither._posterior._distributions import (
     WeightDistribution,
     unwrapped,
 )
+from dither._traits import Traits
 from dither.errors import FileError
+
+# Version 0.1.0 recorded only the name of a method.
+_RELEASED_METHODS = {
+    one.name: one
+    for one in (
+        Traits("map", "MAP", "point"),
+        Traits("bbb", "Bayes by Backprop", "density"),
+        Traits("sgld", "SGLD", "draws", faster="sghmc"),
+        Traits("sghmc", "SGHMC", "draws"),
+        Traits("hmc", "HMC", "draws", needs_loss=True),
+    )
+}
 
 
 def describe_posterior(
@@ -218,3 +231,9 @@ def _rebuild_likelihood(tree: dict[str, Any], path: Any, given: Any) -> Any:
             f"The likelihood given has the parameters {sorted(has)}, but {path} holds {sorted(learned)}."
         )
     return likelihood
+
+
+def traits_of(record: dict[str, Any]) -> Traits:
+    return (
+        Traits(**record["traits"]) if "traits" in record else _RELEASED_METHODS[record["settings"]["method"]]
+    )

@@ -25,10 +25,12 @@ from dither._posterior import _batch_norm, _file
 from dither._posterior._arviz import to_datatree
 from dither._posterior._assessment import diagnose, read, scores
 from dither._posterior._distributions import WeightDistribution, unwrapped
+from dither._posterior._file import traits_of
 from dither._posterior._pool import DEFAULT_DRAWS, HowMany, Pool
 from dither._posterior._pruning import Pruner, pruned_fraction, signal_to_noise
 from dither._prediction import predict
 from dither._replacing import PathLike
+from dither._traits import Traits
 from dither.diagnostics import Diagnosis
 from dither.errors import DitherWarning, InputError, StateError
 
@@ -47,6 +49,10 @@ class Posterior(Pool):
     def settings(self) -> dict[str, Any]:
         """How it was fitted: the method, `num_data`, the prior, the temperature or KL weight."""
         return copy.deepcopy(self._record["settings"])
+
+    @property
+    def _traits(self) -> Traits:
+        return traits_of(self._record)
 
     @property
     def history(self) -> list[dict[str, float]]:

@@ -135,6 +135,7 @@ class Run:
         chosen["weighted"] = source.weights is not None
         record = {
             "settings": last.settings | chosen | {"compiled": self._rows is not None},
+            "traits": last._record["traits"],
             "history": self._history,
             "evidence": self._evidence,
             "target_shape": list(source.head(1)[1].shape[1:]),

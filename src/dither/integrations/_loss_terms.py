@@ -33,7 +33,7 @@ def check_built_in_loss(trainer: Any, optimizer: Any, labels: Any) -> None:
     if not (built_in and trainer.compute_loss_func is None and isinstance(labels, Tensor) and labels.ndim):
         return
     problem = getattr(model.config, "problem_type", None)
-    if problem == "regression" and optimizer._method != "map":
+    if problem == "regression" and not optimizer.traits.is_point:
         warnings.warn(
             "The model's loss is the mean squared error, which fixes the noise's standard deviation at 0.71 "
             "whatever the data's is, and the posterior's spread with it. Train on the nll() of a "
