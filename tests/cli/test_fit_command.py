@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import dither
-from dither._estimators._network import _training
 from dither._estimators._targets._numeric_targets import LIKELIHOODS
+from dither._methods._registry import minibatch_methods
 from dither._reading._files._table import Table
 from dither._report import _page
 from dither._scoring import _fitting
@@ -178,7 +178,7 @@ def test_a_stray_word_in_the_target_is_named_with_its_line(fit, houses):
 
 
 def test_the_choices_are_the_estimators():
-    assert tuple(_fit.Method) == _training.METHODS
+    assert tuple(_fit.Method) == tuple(minibatch_methods())
     assert tuple(_fit.Likelihood) == LIKELIHOODS
 
 

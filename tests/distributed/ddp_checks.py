@@ -230,7 +230,7 @@ def check_one_rank_can_work_alone():
         for row in x:
             agent.update(row, agent.act(row), 1.0)
         twin = copy.deepcopy(optimizer)
-        train(twin, twin._model, x, y, 2)
+        train(twin, twin.method.trained.model, x, y, 2)
         with pytest.warns(DitherWarning, match="did not come through the wrapper"):
             train(build("sghmc", wrapper.module), wrapper.module, x, y, 25)
 

@@ -129,7 +129,7 @@ def check_an_error_on_one_rank_stops_the_other():
 
 def check_an_optimizer_that_is_older_than_the_job_finds_its_wrapper():
     """Here and not with DDP's checks, one of which needs a wrapper that is older than any optimizer."""
-    train(early, DistributedDataParallel(early._model), *own_half(*data()), 3)
+    train(early, DistributedDataParallel(early.method.trained.model), *own_half(*data()), 3)
     assert_alike(early.posterior(), solved_alone("bbb", 3).posterior())
 
 

@@ -72,13 +72,16 @@ def whole_state(model):
 @contextlib.contextmanager
 def noise_that_ignores_sharding(optimizer):
     """Gives each shard its rows of the whole tensor's noise, so that runs can be compared step by step."""
-    real, slots = _updates.Noise, {slot.index: (place, slot) for place, slot in enumerate(optimizer._slots)}
+    real, params = (
+        _updates.Noise,
+        {param.index: (place, param) for place, param in enumerate(optimizer.method.trained.params)},
+    )
 
     def noise(kind, key, tensor, tick):
-        place, slot = slots[tensor]
+        place, param = params[tensor]
         generator = torch.Generator().manual_seed((key + 100 * tick + place) % 2**32)
-        whole = torch.randn(slot.parameter.shape, generator=generator, dtype=torch.float64)
-        return real(_updates.GIVEN, key, tensor, tick, slot.take(whole).clone())
+        whole = torch.randn(param.tensor.shape, generator=generator, dtype=torch.float64)
+        return real(_updates.GIVEN, key, tensor, tick, param.take(whole).clone())
 
     with mock.patch.object(_updates, "Noise", noise):
         yield
@@ -263,7 +266,11 @@ def check_activation_checkpointing_changes_nothing():
 
 def check_the_state_resumes_exactly():
     def states(optimizer):
-        parts = {"model": optimizer._model, "optimizer": optimizer, "likelihood": optimizer.likelihood}
+        parts = {
+            "model": optimizer.method.trained.model,
+            "optimizer": optimizer,
+            "likelihood": optimizer.likelihood,
+        }
         return parts, {name: part.state_dict() for name, part in parts.items()}
 
     for method in "bbb", "tuned sghmc":

@@ -23,7 +23,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from dither import BayesianClassifier, BayesianRegressor
 from dither._estimators import _estimator
 from dither._estimators._inputs._imputation import Rows
-from dither._estimators._network import _training
+from dither._methods._registry import minibatch_methods
 from dither.errors import DitherWarning, InputError
 
 X, PRICE = houses()
@@ -111,7 +111,7 @@ def test_batches_cover_the_rows_in_order_with_every_draw(fitted, monkeypatch, ro
     np.testing.assert_array_equal(np.concatenate(flags), fitted.unfamiliar(NEW))
 
 
-@pytest.mark.parametrize("method", _training.METHODS)
+@pytest.mark.parametrize("method", minibatch_methods())
 def test_the_stacked_draws_are_the_posteriors(method):
     estimator = fit(BayesianRegressor, X, PRICE, method=method, hidden=(8, 4), likelihood="heteroscedastic_t")
     x = estimator._ensembles[0].features(torch.from_numpy(estimator._encoder.transform(NEW).values))

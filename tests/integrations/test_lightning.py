@@ -372,7 +372,9 @@ def test_other_strategies_are_refused(name, dithers):
                 SimpleNamespace(optimizer=optimizer) if name == "DeepSpeed" else optimizer
             ]
             seeming = mock.patch.object(self.trainer._accelerator_connector, "strategy", strategy)
-            owner, method = (DitherCallback, "on_fit_start") if dithers else (optimizer._stack, "before_step")
+            owner, method = (
+                (DitherCallback, "on_fit_start") if dithers else (optimizer.trainer_watch, "before_step")
+            )
             patches.enter_context(mock.patch.object(owner, method, seeming(getattr(owner, method))))
             return optimizer
 

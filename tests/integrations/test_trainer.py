@@ -19,9 +19,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import dither
-from dither._optim import _callers
 from dither.errors import DitherWarning, InputError, StateError
 from dither.integrations._loss_scale import watch_loss_scale
+from dither.integrations._trainers import _callers
 
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 HARMLESS = {"max_grad_norm": 0, "lr_scheduler_type": "constant"}

@@ -39,7 +39,7 @@ def assert_trains_as_under_a_held_draw(run, make_model=None):
         task = make_task("cnn")
         task = task._replace(model=make_model() if make_model else task.model)
         optimizer = build("bbb", task.model, init_std=0.3)
-        optimizer._swap.override = held or None
+        optimizer.method.swap.override = held or None
         for _ in range(3):
             optimizer.zero_grad()
             run(task, optimizer)
@@ -264,7 +264,7 @@ def test_a_draw_made_with_the_step_is_the_one_made_with_the_pass(fused):
     for override in None, True:
         task = make_task()
         optimizer = build("bbb", task.model.train(not override), fused=fused)
-        optimizer._swap.override = override
+        optimizer.method.swap.override = override
         results.append((train(optimizer, task.loss, 4), result(optimizer)))
     assert_identical(*results)
 

@@ -146,7 +146,7 @@ def test_synchronised_layers_are_measured_without_other_ranks(x):
 
 def test_few_rows_are_held_and_none_is_saved(x, tmp_path):
     optimizer = trained(network(), x, steps=8)
-    assert len(optimizer._swap.calls._batches) == 6
+    assert len(optimizer.method.swap.calls._batches) == 6
     (posterior := optimizer.posterior()).save(tmp_path / "file")
     saved = [pickle.dumps(one) for one in (posterior, optimizer, optimizer.state_dict())]
     assert x[0].numpy().tobytes() in pickle.dumps(x)

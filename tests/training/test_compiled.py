@@ -44,7 +44,7 @@ def network():
 
 
 @pytest.fixture
-def leaps(monkeypatch):
+def blocks(monkeypatch):
     """The length of each call of the compiled loop."""
     from dither._kernels.dense._loop import DenseLoop
 
@@ -59,17 +59,17 @@ def leaps(monkeypatch):
 
 
 @pytest.mark.parametrize("options", RUNS.values(), ids=RUNS)
-def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, leaps, monkeypatch, options):
+def test_on_the_whole_batch_it_takes_the_general_paths_steps(fit, blocks, monkeypatch, options):
     model, options = network(), {"epochs": 400, "batch_size": len(X), "chains": 2} | options
     if options.get("lr", 0) is None and options.get("method", "s")[0] == "s":
         model = nn.Linear(3, 1)  # a network's long steps would magnify the rounding
-    monkeypatch.setattr("dither._training._chains._chain._MOST_REPORTS", 3)  # each one ends a leap
+    monkeypatch.setattr("dither._training._chains._chain._MOST_REPORTS", 3)  # each one ends a block
     general = fit(model, (X, Y), compiled=False, **options)
-    assert not leaps
+    assert not blocks
     compiled = fit(model, (X, Y), **options)
 
     assert compiled.settings["compiled"] and not general.settings["compiled"]
-    assert max(leaps) >= 12
+    assert max(blocks) >= 12
     # Only rounding differs: about 1e-6 a step, over 400 steps.
     close = {"rtol": 1e-3, "atol": 1e-3}
     torch.testing.assert_close(compiled.sample(None), general.sample(None), **close)

@@ -20,9 +20,10 @@ from dither._estimators import _importance, _new_categories
 from dither._estimators._ensemble import BLOCK_ROWS, Ensemble, StackedDraws
 from dither._estimators._familiarity import Familiarity
 from dither._estimators._inputs import Design, Features, Rows, as_frame, find_steps, lined_up
-from dither._estimators._network import METHODS, train
+from dither._estimators._network import train
 from dither._estimators._row_facts import as_counts, read_exposure, read_groups, read_weights
 from dither._estimators._targets import Posed, Targets, read_targets
+from dither._methods import minibatch_methods
 from dither._reading import Encoded, Encoder, quoted
 from dither._replacing import PathLike
 from dither.errors import DitherWarning, InputError
@@ -219,7 +220,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         if not isinstance(self.progress, bool | np.bool_):
             raise InputError(f"progress must be True or False, got {self.progress!r}.")
         return {
-            "method": _checks.one_of("method", self.method, METHODS),
+            "method": _checks.one_of("method", self.method, minibatch_methods()),
             "hidden": None if hidden is None else [_checks.count("A width in hidden", n) for n in hidden],
             "chains": None if self.chains is None else _checks.count("chains", self.chains),
             "effort": _checks.number("effort", self.effort, above=0),

@@ -50,7 +50,7 @@ class DrawStore:
         return self.offered % self.stride == 0
 
     def wanted_in(self, steps: int) -> range:
-        """The steps of a leap that `offer` may want."""
+        """The steps of a block that `offer` may want."""
         return multiples(self.stride, self.offered, steps)
 
     def add(self, weights: Values, buffers: Values, step_size: float) -> None:
@@ -65,7 +65,7 @@ class DrawStore:
             if name in previous and _equal(previous[name], value.cpu())
         }
         changed = {name: value for name, value in buffers.items() if name not in same}
-        self.draws.append(self._keep(weights | changed) | same)
+        self.draws.append(self.keep(weights | changed) | same)
         self.weights.append(step_size)
 
     def take_back(self, steps: int) -> None:
@@ -97,13 +97,13 @@ class DrawStore:
         kept: dict[int, torch.Tensor] = {}
         draws = []
         for draw in state["draws"]:
-            new = self._keep({name: value for name, value in draw.items() if id(value) not in kept})
+            new = self.keep({name: value for name, value in draw.items() if id(value) not in kept})
             kept |= {id(draw[name]): value for name, value in new.items()}
             draws.append({name: kept[id(value)] for name, value in draw.items()})
         self.stride, self.offered = state["stride"], state["offered"]
         self.draws, self.weights = draws, list(state["weights"])
 
-    def _keep(self, values: Values) -> Values:
+    def keep(self, values: Values) -> Values:
         copied = {
             name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for name, value in values.items()

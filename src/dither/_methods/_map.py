@@ -2,26 +2,20 @@
 
 from typing import Any
 
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from dither import priors
-from dither._kernels import run
 from dither._optim import (
-    LARGEST_GRADIENT,
-    BoundPrior,
-    Loop,
+    Method,
+    Offsets,
+    ParameterStep,
     PosteriorOptimizer,
     Schedule,
-    Slot,
-    Work,
     adam_defaults,
     adam_update,
     copies,
 )
 from dither._posterior import Draws
 from dither._traits import Traits
-from dither.errors import InputError
 
 
 class MAP(PosteriorOptimizer):
@@ -45,6 +39,7 @@ class MAP(PosteriorOptimizer):
     """
 
     traits = Traits("map", "MAP", "point")
+    compiles = True
 
     def __init__(
         self,
@@ -63,7 +58,9 @@ class MAP(PosteriorOptimizer):
         fused: bool = True,
     ) -> None:
         super().__init__(
+            _Mode,
             model,
+            {"lr": lr, **adam_defaults(betas, eps)},
             num_data=num_data,
             prior=prior,
             seed=seed,
@@ -72,25 +69,12 @@ class MAP(PosteriorOptimizer):
             params=params,
             start=start,
             fused=fused,
-            defaults={"lr": lr, **adam_defaults(betas, eps)},
         )
 
-    def _bind(self, prior: Any, slot: Slot, current: Tensor) -> BoundPrior:
-        if isinstance(prior, priors.Hierarchical):
-            raise InputError(
-                "MAP cannot use a Hierarchical prior: the joint mode has a scale of 0 and every weight at "
-                "the centre. Use Normal(std), or another method."
-            )
-        return super()._bind(prior, slot, current)
 
-    def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
-        run([adam_update(work, work.group, 1 / self._num_data, clip) for work in batch], fused=self._fused)
-        self._count(batch, clip)
+class _Mode(Method):
+    def updates(self, parts: list[ParameterStep], clip: float, offsets: Offsets) -> list[Any]:
+        return [adam_update(part, part.group, 1 / self.stepper.num_data, clip, offsets) for part in parts]
 
-    def _try_leap(self, loop: Loop, most: int) -> int:
-        batch = self._gather_ahead(most)
-        queue = [adam_update(work, work.group, 1 / self._num_data, 1.0, np.arange(most)) for work in batch]
-        return self._land(batch, loop.run(self._steps, most, queue, LARGEST_GRADIENT).steps)
-
-    def _component(self) -> Draws:
-        return Draws(copies(self._values(self._slots) | self._buffers()))
+    def distribution(self) -> Draws:
+        return Draws(copies(self.trained.values(self.trained.params) | self.trained.buffers()))

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from dither._methods._leaping_sampler import LeapingSampler
+from dither._methods._sampler import Sampler
 from dither._optim import Schedule
 from dither._traits import Traits
 
 
-class SGHMC(LeapingSampler):
+class SGHMC(Sampler):
     """Stochastic gradient Hamiltonian Monte Carlo. With u = g - ∇log p(w)/N and ξ ~ N(0, I):
 
         v ← (1 - a)·v - lr·u + sqrt(2·max(a·T - b, 0)·lr/N)·ξ        w ← w + v

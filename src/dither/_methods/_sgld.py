@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from dither._methods._leaping_sampler import LeapingSampler
+from dither._methods._sampler import Sampler
 from dither._optim import Schedule
 from dither._traits import Traits
 
 
-class SGLD(LeapingSampler):
+class SGLD(Sampler):
     """Stochastic gradient Langevin dynamics. With u = g - ∇log p(w)/N and ξ ~ N(0, I):
 
         w ← w - lr·u + sqrt(2·lr·T/N)·ξ

@@ -3,6 +3,7 @@
 from dither._model._arguments import Arguments, Batch, Values, cast, spread_rows
 from dither._model._batches import Batches, as_inputs, without_targets
 from dither._model._data import Source, Tensors, WeightedBatch, as_source, check_targets, trial_batch
+from dither._model._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither._model._modes import fed_by_frozen, set_training_mode, switch_off_randomness, switched_off
 from dither._model._network import (
     LIKELIHOOD,

@@ -3,8 +3,8 @@
 from typing import Any
 
 from dither import _checks, _updates
-from dither._optim._blocks import Ahead
-from dither._optim._gradient_checks import Work
+from dither._optim._blocks import Offsets
+from dither._optim._gradient_checks import ParameterStep
 
 
 def adam_defaults(betas: tuple[float, float], eps: float) -> dict[str, Any]:
@@ -12,10 +12,10 @@ def adam_defaults(betas: tuple[float, float], eps: float) -> dict[str, Any]:
     return {"betas": (beta1, beta2), "eps": _checks.number("eps", eps, above=0)}
 
 
-def next_rates(work: Work, options: dict[str, Any], ahead: Ahead = 0) -> _updates.AdamRates:
+def next_rates(part: ParameterStep, options: dict[str, Any], offsets: Offsets = 0) -> _updates.AdamRates:
     """Counts the steps. `options` has `lr`, `betas` and `eps`."""
-    step = work.slot.state.get("step", 0) + 1 + ahead
-    work.slot.state["step"] = step if isinstance(step, int) else int(step[-1])
+    step = part.param.state.get("step", 0) + 1 + offsets
+    part.param.state["step"] = step if isinstance(step, int) else int(step[-1])
     beta1, beta2 = options["betas"]
     return _updates.AdamRates(
         options["lr"] / (1 - beta1**step), beta1, beta2, (1 - beta2**step) ** -0.5, options["eps"]
@@ -23,16 +23,16 @@ def next_rates(work: Work, options: dict[str, Any], ahead: Ahead = 0) -> _update
 
 
 def adam_update(
-    work: Work, options: dict[str, Any], prior_scale: float, clip: float, ahead: Ahead = 0
+    part: ParameterStep, options: dict[str, Any], prior_scale: float, clip: float, offsets: Offsets = 0
 ) -> _updates.Adam:
-    first, second = work.slot.buffer("first"), work.slot.buffer("second")
+    first, second = part.param.buffer("first"), part.param.buffer("second")
     return _updates.Adam(
-        work.weights,
-        work.gradient,
+        part.weights,
+        part.gradient,
         first,
         second,
-        work.prior,
+        part.prior,
         prior_scale,
         clip,
-        next_rates(work, options, ahead),
+        next_rates(part, options, offsets),
     )

@@ -1,4 +1,4 @@
-"""A leap: many steps in one call of a compiled loop, with the bookkeeping done once for all of them.
+"""A block is many steps in one call of the compiled loop, with the bookkeeping done once for all of them.
 
 The updates are those of an ordinary step. What changes from step to step, such as the noise's tick or a
 scheduled rate, is an array in them.
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from dither._kernels import Log
-from dither._optim._gradient_checks import Work
+from dither._optim._gradient_checks import ParameterStep
 
-# The steps that an update is for, counted from the present one: 0, or an array in a leap.
-Ahead = Any
+# The steps that an update is for, counted from the present one: 0, or an array in a block.
+Offsets = Any
 # Reading the temperatures costs as much as many compiled steps, so a run takes only about this many.
 READINGS = 64
 
@@ -27,20 +27,20 @@ class Loop(Protocol):
     ) -> Log: ...
 
 
-def as_taped(batch: list[Work], log: Log, step: int) -> list[Work]:
-    """The batch as it was before that step of a leap."""
+def as_taped(parts: list[ParameterStep], log: Log, step: int) -> list[ParameterStep]:
+    """The parameters as they were before that step of a block."""
     weights, gradients = log.tape[log.places[step]]
     taped, start = [], 0
-    for work in batch:
-        part, shape = slice(start, start + work.weights.numel()), work.weights.shape
-        own, gradient = (torch.from_numpy(values[part].reshape(shape)) for values in (weights, gradients))
-        taped.append(Work(work.slot, work.group, own, gradient, work.prior))
-        start = part.stop
+    for part in parts:
+        span, shape = slice(start, start + part.weights.numel()), part.weights.shape
+        own, gradient = (torch.from_numpy(values[span].reshape(shape)) for values in (weights, gradients))
+        taped.append(ParameterStep(part.param, part.group, own, gradient, part.prior))
+        start = span.stop
     return taped
 
 
 def multiples(stride: int, after: int, steps: int) -> range:
-    """The steps of a leap that bring a count, now at `after`, to a multiple of `stride`."""
+    """The steps of a block that bring a count, now at `after`, to a multiple of `stride`."""
     return range(-(after + 1) % stride, steps, stride)
 
 

@@ -1,4 +1,4 @@
-"""A prior, applied to one tensor. What it must remember goes in the slot's state, and so in checkpoints."""
+"""A prior, applied to one tensor. What it must remember goes in the tensor's state, and so in checkpoints."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dither import _checks, _updates, priors
-from dither._optim._parameter_state import Slot
+from dither._optim._parameter_state import ParameterState
 from dither._optim._scales import Scales
 from dither.errors import InputError
 
@@ -33,17 +33,19 @@ def is_built_in(prior: Any) -> bool:
 
 
 class BoundPrior:
-    def __init__(self, source: Any, slot: Slot, current: Tensor, *, per_input: bool = False) -> None:
+    def __init__(
+        self, source: Any, param: ParameterState, current: Tensor, *, per_input: bool = False
+    ) -> None:
         check_prior(source)
-        self.source, self._slot = source, slot
+        self.source, self._param = source, param
         self._built_in = is_built_in(source)
         self._constants = _constants(source) if self._built_in else _updates.PriorGradient(_updates.GIVEN)
-        state = slot.state
+        state = param.state
         state.pop("prior_center", None)
         state.pop("prior_precision", None)
         state.pop("prior_variance", None)
         self.scales = (
-            Scales(source, slot, per_input=per_input) if isinstance(source, priors.Hierarchical) else None
+            Scales(source, param, per_input=per_input) if isinstance(source, priors.Hierarchical) else None
         )
 
         center = source.center if isinstance(source, priors._Centered) else None
@@ -55,11 +57,15 @@ class BoundPrior:
             state["prior_center"] = torch.full_like(current, center)
         if isinstance(source, priors.Normal) and isinstance(source.std, Mapping):
             std = self._entry("std", source.std)
-            if slot.padding is not None:
-                slot.padding.put(std, 1.0)  # `as_prior()` gives the row none, and any suits its stand-in
-            if slot.total(float(not (std > 0).all())):
-                raise InputError(f"The prior's std for {slot.label!r} must be positive throughout.")
+            if param.padding is not None:
+                param.padding.put(std, 1.0)  # `as_prior()` gives the row none, and any suits its free row
+            if param.total(float(not (std > 0).all())):
+                raise InputError(f"The prior's std for {param.label!r} must be positive throughout.")
             state["prior_precision"] = std.clamp_(min=1e-12).pow_(-2)
+
+    @property
+    def center(self) -> Tensor | None:
+        return self._param.state.get("prior_center")
 
     @property
     def is_normal(self) -> bool:
@@ -70,7 +76,7 @@ class BoundPrior:
         return self._constants.kind == _updates.FLAT
 
     def pull(self, weights: Tensor) -> _updates.PriorGradient:
-        state = self._slot.state
+        state = self._param.state
         if not self._built_in:
             return _updates.PriorGradient(_updates.GIVEN, values=self._pull_by_autograd(weights))
         center, precision = state.get("prior_center"), state.get("prior_precision")
@@ -84,10 +90,10 @@ class BoundPrior:
 
     def log_prob(self, weights: Tensor) -> Tensor:
         """Summed over the tensor. Of a sharded one, this rank's share."""
-        slot, state = self._slot, self._slot.state
+        param, state = self._param, self._param.state
         if not self._built_in:
-            shares = slot.sharding.ranks.count if slot.sharding and slot.is_shard else 1
-            return self._given_log_prob(slot.whole(weights)) / shares
+            shares = param.sharding.ranks.count if param.sharding and param.is_shard else 1
+            return self._given_log_prob(param.whole(weights)) / shares
         offset = weights - state["prior_center"] if "prior_center" in state else weights
         if self.is_normal:
             precision = self.precision()
@@ -96,38 +102,38 @@ class BoundPrior:
 
     def precision(self) -> Tensor:
         """Of a normal prior."""
-        pull, weights = self.pull(self._slot.weights()), self._slot.weights()
+        pull, weights = self.pull(self._param.weights()), self._param.weights()
         return weights.new_tensor(pull.strength) if pull.values is None else pull.values
 
     def _given_log_prob(self, weights: Tensor) -> Tensor:
         """A user's prior may depend on the tensor's shape, so it sees all of it."""
-        center = self._slot.state.get("prior_center")
-        offset = weights if center is None else weights - self._slot.whole(center)
-        return getattr(self.source, "log_prob", self.source)(self._slot.spread(offset)).sum()
+        center = self._param.state.get("prior_center")
+        offset = weights if center is None else weights - self._param.whole(center)
+        return getattr(self.source, "log_prob", self.source)(self._param.spread(offset)).sum()
 
     def _pull_by_autograd(self, weights: Tensor) -> Tensor:
-        leaf = self._slot.whole(weights).detach().requires_grad_()
+        leaf = self._param.whole(weights).detach().requires_grad_()
         with torch.enable_grad():
             log_prob = self._given_log_prob(leaf)
         if not log_prob.requires_grad:
             return torch.zeros_like(weights)
         (gradient,) = torch.autograd.grad(log_prob, leaf, materialize_grads=True)
-        return self._slot.like_weights(-(self._slot.take(gradient) if self._slot.is_shard else gradient))
+        return self._param.like_weights(-(self._param.take(gradient) if self._param.is_shard else gradient))
 
     def _entry(self, what: str, values: Mapping[str, Tensor]) -> Tensor:
-        label, weights = self._slot.label, self._slot.weights()
+        label, weights = self._param.label, self._param.weights()
         if label not in values:
             raise InputError(
                 f"The prior's {what} has no entry for {label!r}.{_checks.suggestion(label, values)}"
             )
         entry = _checks.finite(f"The prior's {what} for {label!r}", _checks.tensor(what, values[label]))
-        shape = self._slot.parameter.shape
+        shape = self._param.tensor.shape
         if entry.ndim and entry.shape != shape:
             raise InputError(
                 f"The prior's {what} for {label!r} has shape {tuple(entry.shape)}, but the parameter has "
                 f"shape {tuple(shape)}."
             )
-        return torch.empty_like(weights).copy_(self._slot.take(entry.detach().expand(shape)))
+        return torch.empty_like(weights).copy_(self._param.take(entry.detach().expand(shape)))
 
 
 def _constants(prior: Any) -> _updates.PriorGradient:

@@ -1,101 +1,143 @@
-"""What the optimizers share: the checks before a step, its bookkeeping, and the posterior."""
+"""The one optimizer: torch's interface, around a `Method`."""
 
 import copy
-import math
-import re
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dither import _checks
 from dither._distributed import inner_module
-from dither._kernels import derive_key
-from dither._model import MODEL, Network, Values
-from dither._optim._blocks import Loop
-from dither._optim._callers import StackWatch
-from dither._optim._gradient_checks import OutsideClipping, Work, gradient_norms, unscaled
-from dither._optim._groups import Schedule
-from dither._optim._parameter_state import Slot, publish, stand_down
-from dither._optim._replicas import Peers, whole_component, whole_modules
-from dither._optim._resuming import ResumableOptimizer
+from dither._model import Network
+from dither._optim._method import Method
+from dither._optim._parameter_state import pin_padding, take_first
+from dither._optim._replicas import ReplicaSync, whole_component, whole_modules
+from dither._optim._resuming import checked_state, with_own_state
+from dither._optim._start import Start
 from dither._optim._step_hooks import instrumented_on_demand
-from dither._posterior import Draws, MeanField, Posterior, WeightDistribution, wrapped
+from dither._optim._stepper import Stepper
+from dither._optim._trained import TrainedParameters
+from dither._posterior import Posterior, wrapped
+from dither._traits import Traits
 from dither.errors import InputError
+from dither.integrations import TrainerWatch
 
 
-class PosteriorOptimizer(ResumableOptimizer):
-    """A method supplies `_update` and `_component`. docs/optimizers.md describes the shared keywords."""
+class PosteriorOptimizer(torch.optim.Optimizer):
+    """A subclass gives `traits` and the keywords. docs/optimizers.md describes the shared ones."""
 
+    traits: ClassVar[Traits]
+    compiles = False  # whether its method can take a `block` of steps in the compiled loop
     # GradScaler then calls step() even when it overflowed, and leaves the unscaling to us.
     _step_supports_amp_scaling = True
 
     def __init__(
         self,
+        kind: Callable[..., Method],
         model: nn.Module,
+        defaults: dict[str, Any],
         *,
         num_data: float,
-        prior: Any,
-        seed: int | None,
-        max_grad_norm: float | None,
-        likelihood: Any,
-        params: Any,
-        start: Any,
-        fused: bool,
-        defaults: dict[str, Any],
+        prior: Any = None,
+        seed: int | None = None,
+        max_grad_norm: float | None = None,
+        likelihood: Any = None,
+        params: Any = None,
+        start: Any = None,
+        fused: bool = True,
+        **options: Any,
     ) -> None:
+        """The method is `kind(stepper, **options)`. `defaults` are those of a parameter group."""
         if not isinstance(model, nn.Module):
             raise InputError(
                 f"{type(self).__name__} takes the module itself, not its parameters: got a "
                 f"{type(model).__name__}. To train only some of them, add params=."
             )
-        self._fused = fused
-        self.num_data = num_data
-        self.max_grad_norm = (
-            None if max_grad_norm is None else _checks.number("max_grad_norm", max_grad_norm, above=0)
-        )
-        self._key = derive_key(fresh_seed() if seed is None else _checks.count("seed", seed, at_least=0))
-        self._screened = self._clipped = 0
-        self._recent_norm = self._last_norm = 0.0
-        self._outside_clipping, self._stack = OutsideClipping(), StackWatch()
-        super().__init__(
-            inner_module(model),
-            prior=prior,
-            likelihood=likelihood,
-            params=params,
-            start=start,
-            defaults=defaults,
-        )
-        if self._sharding is not None:
-            self._key = self._sharding.ranks.sent_by(0, self._key)
-        self._peers = Peers(self)
+        trained = TrainedParameters(self.traits, inner_module(model), likelihood, start)
+        stepper = Stepper(trained, num_data=num_data, seed=seed, max_grad_norm=max_grad_norm, fused=fused)
+        self.method = method = kind(stepper, **options)
+        self.trainer_watch = TrainerWatch()
+        release = self._release_with_self()
+        try:
+            prior = method.default_prior() if prior is None else prior
+            super().__init__(trained.first_groups(params), {"prior": prior, "point": False, **defaults})
+            # A group that is added later needs only to stay pruned.
+            trained.start = Start({}, {}, trained.start.kept, None)
+            if trained.sharding is not None:
+                stepper.key = trained.sharding.ranks.sent_by(0, stepper.key)
+            self._replicas = ReplicaSync(method)
+            method.begin()
+        except BaseException:
+            release()
+            raise
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.method.trained.groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.method.trained.groups = groups
+
+    @property
+    def likelihood(self) -> Any:
+        return self.method.trained.likelihood
 
     @property
     def num_data(self) -> float:
         """N: how many terms the loss's mean would run over on the whole data set. It can be changed."""
-        return self._num_data
+        return self.method.stepper.num_data
 
     @num_data.setter
     def num_data(self, value: float) -> None:
-        self._num_data = _checks.number("num_data", value, at_least=1)
+        self.method.stepper.num_data = _checks.number("num_data", value, at_least=1)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self.method.stepper.max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self.method.stepper.max_grad_norm = value
 
     @property
     def steps(self) -> int:
         """The number of steps taken."""
-        return self._steps
+        return self.method.stepper.steps
 
     @property
     def clipped_fraction(self) -> float:
         """The share of gradients that `max_grad_norm` has shortened."""
-        return self._clipped / max(self._screened, 1)
+        return self.method.stepper.clipped_fraction
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As in torch. `params` may also hold names and modules."""
+        method, trained = self.method, self.method.trained
+        method.before_group()
+        trained.reshard()
+        group = trained.checked_group(param_group, self.defaults)
+        lr = group["lr"]
+        group["lr"] = _checks.number("lr", lr(self.steps) if callable(lr) else lr, at_least=0)
+        params = trained.new_states(group)
+        super().add_param_group(group)
+        self.state.update({param.tensor: param.state for param in params})
+        trained.params += params
+        if callable(lr):
+            method.stepper.schedules[len(trained.groups) - 1] = lr
+        method.admit(params)
+        trained.restore_zeros(params)
+        if trained.sharding is not None:
+            take_first(
+                [one for one in params if not one.is_shard and one.tensor.numel()], trained.sharding.ranks
+            )
 
     @instrumented_on_demand
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Applies the prior, the noise and the update, given the gradient of the batch's mean NLL."""
         try:
-            self._stack.before_step(self)
+            self.trainer_watch.before_step(self)
             loss = None
             if closure is not None:
                 with torch.enable_grad():
@@ -111,254 +153,106 @@ class PosteriorOptimizer(ResumableOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As in torch, whose own version spends longer on its profiler hooks than on the work."""
+        if swap := self.method.swap:
+            swap.gradient_was_drawn = None
         if not set_to_none:
             super().zero_grad(set_to_none)
             return
-        for slot in self._slots:
-            slot.parameter.grad = None
+        for param in self.method.trained.params:
+            param.tensor.grad = None
 
     def posterior(self, likelihood: Any = None) -> Posterior:
         """A snapshot of the posterior so far. `predict` needs a likelihood, given here or at the start.
 
         Under FSDP2 every rank must call it, and each gets the whole posterior.
         """
-        self._stack.check_posterior()
-        self._reshard()
-        likelihood = self._trained_likelihood(likelihood)
+        method, trained = self.method, self.method.trained
+        self.trainer_watch.check_posterior()
+        trained.reshard()
+        model, likelihood = trained.model, trained.checked_likelihood(likelihood)
         with torch.no_grad():
-            model, component = self._model, self._component()
-            record: dict[str, Any] = {
-                "settings": self._settings(),
-                "evidence": [self._evidence() | self._of_the_loop()],
+            component = method.distribution()
+            record = {
+                "settings": method.settings(),
+                "evidence": [method.evidence()],
+                "traits": self.traits._asdict(),
             }
-            record["traits"] = self.traits._asdict()
-            if self._sharding is not None:
-                component = whole_component(component, self._slots, self._kept_draw)
-                model, likelihood = whole_modules(self._sharding, model, likelihood)
-                record = self._sharding.ranks.sent_by(0, record)
-        kept = {slot.name: slot.kept for slot in self._slots if slot.kept is not None}
-        network = Network(model, {slot.name for slot in self._slots})
-        chain = self._with_statistics(network, wrapped(component, kept))
+            if trained.sharding is not None:
+                component = whole_component(component, trained.params, method.kept_draw)
+                model, likelihood = whole_modules(trained.sharding, model, likelihood)
+                record = trained.sharding.ranks.sent_by(0, record)
+        network = Network(model, {param.name for param in trained.params})
+        chain = wrapped(component, {one.name: one.kept for one in trained.params if one.kept is not None})
+        # The running statistics of BatchNorm fit none of the draws around a mean.
+        if method.swap and method.swap.calls is not None:
+            chain = method.swap.calls.with_statistics(network, chain)
         return Posterior(network, copy.deepcopy(likelihood), [chain], record)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that an exact resume needs besides the model's own. It loads with `weights_only=True`."""
+        return with_own_state(super().state_dict(), self.method)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Into an optimizer built with the same arguments. Load the model's state as well."""
-        super().load_state_dict(state_dict)
-        self._stack.state_loaded()
+        states, own = checked_state(state_dict, self.method)
+        kept = [group["prior"] for group in self.param_groups]
+        # torch would cast the state to each parameter's dtype, and share its memory with the source.
+        super().load_state_dict(state_dict | {"state": {}})
+        for group, prior in zip(self.param_groups, kept, strict=True):
+            group["prior"] = prior
+        self.method.load(own)
+        for index, param in enumerate(self.method.trained.params):
+            param.load(states.get(index, {}))
+            self.state[param.tensor] = param.state
+        self.trainer_watch.state_loaded()
 
     def __getstate__(self) -> dict[str, Any]:
+        if swap := self.method.swap:
+            swap.hold_mean()
         # An LR scheduler puts a wrapper of step() on the instance.
-        return {name: value for name, value in vars(self).items() if name not in ("step", "_peers")}
+        return {name: value for name, value in vars(self).items() if name not in ("step", "_replicas")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "param_groups" in state:  # from load_state_dict
+            self.param_groups = state.pop("param_groups")
         super().__setstate__(state)
-        if "_slots" in state:  # load_state_dict comes here too
-            self._peers = Peers(self)
+        if "method" in state:
+            self._replicas = ReplicaSync(self.method)
+            if (swap := self.method.swap) and not swap.released:
+                swap.add([])
+                self._release_with_self()
 
-    @property
-    def _takes_readings(self) -> bool:
-        """`diagnose` follows a few weights of each tensor. Only rank 0's shard is sure to have any."""
-        return self._sharding is None or self._sharding.ranks.own == 0
-
-    def _update(self, batch: list[Work], norms: list[float], clip: float) -> None:
-        raise NotImplementedError
-
-    def _component(self) -> Draws | MeanField:
-        raise NotImplementedError
-
-    def _with_statistics(self, network: Network, component: WeightDistribution) -> WeightDistribution:
-        """For a method whose running BatchNorm statistics fit none of its draws."""
-        return component
-
-    def _evidence(self) -> dict[str, Any]:
-        """What `diagnose` should know of the run, as plain data."""
-        return {}
-
-    def _of_the_loop(self) -> dict[str, float]:
-        """What the gradients tell of the loop that made them."""
-        outside = self._outside_clipping.steps / max(self._screened, 1)
-        return {"gradient_norm": self._recent_norm, "clipped_outside": outside}
-
-    def _kept_draw(self, values: Values) -> Values:
-        """A draw gathered from the shards, stored as the method stores its own."""
-        return values
-
-    def _settle(self) -> None:
-        """Has the module hold the weights that the state describes, and not a passing draw."""
-
-    def _noise_position(self) -> tuple[int, ...]:
-        """Replicas with the same one get the same noise."""
-        return (self._key,)
-
-    def _hidden_draw(self) -> tuple[int, ...]:
-        """Names the draw that the gradient was taken at, if the parameters may no longer show it."""
-        return ()
-
-    def _prepare_shared_draw(self) -> bool:
-        """Before a forward pass that all replicas make. Says whether it will see noise."""
-        return False
-
-    def _idle(self) -> None:
-        """When step() finds no gradient."""
-
-    def _skip(self) -> None:
-        """When GradScaler found an overflow."""
+    def _release_with_self(self) -> Callable[[], None]:
+        # Weakly, or a model that refers to its optimizer would keep both alive for ever.
+        release = weakref.finalize(self, _release, weakref.ref(self.method))
+        release.atexit = False
+        return release
 
     def _use_gradient(self) -> None:
-        if getattr(self, "found_inf", None):
-            self._skip()
-        elif any(slot.parameter.grad is not None for slot in self._slots):
-            shared = self._peers.before_gradient()
-            try:
-                self._step()
-            except BaseException:
-                stand_down(self._slots)
-                raise
-            if shared:
-                self._peers.after_shared_step()
-        else:
-            self._peers.check_parameters()
-            self._idle()
-
-    def _step(self) -> None:
-        batch = self._gather()
-        self._update(batch, *self._screen(batch))
-        self._finish(batch)
-
-    def _prepare_leaps(self, steps: int, leap: int) -> None:
-        """Before a run of at least this many steps is made in a compiled loop, `leap` at a time."""
-
-    @torch.no_grad()
-    def _take_steps(self, loop: Loop, most: int) -> None:
-        """Takes from 1 to `most` steps in a compiled loop. All groups must share their `lr`."""
-        if not self._try_leap(loop, most):
-            loop.run(self._steps, 1, [], math.inf)
-            self._step()
-
-    def _try_leap(self, loop: Loop, most: int) -> int:
-        """How many steps it took: none if the next needs more than the kernels, or must be refused."""
-        raise NotImplementedError
-
-    def _gather_ahead(self, steps: int) -> list[Work]:
-        """With a scheduled `lr` as an array."""
-        batch = self._gather()
-        if not self._schedules:
-            return batch
-        rates = self._scheduled("lr", self._schedules[0], steps)
-        return [work._replace(group=work.group | {"lr": rates}) for work in batch]
-
-    def _scheduled(self, name: str, schedule: Schedule, steps: int) -> np.ndarray:
-        values = np.array([schedule(step) for step in range(self._steps, self._steps + steps)], np.float64)
-        for extreme in (values.min(), values.max()):
-            _checks.number(name, extreme, at_least=0)
-        return values
-
-    def _land(self, batch: list[Work], steps: int) -> int:
-        """Counts the steps of a leap."""
-        if steps:
-            self._steps, self._screened = self._steps + steps - 1, self._screened + steps - 1
-            self._count(batch, 1.0)
-            PosteriorOptimizer._finish(self, batch)
-        return steps
-
-    def _gather(self) -> list[Work]:
-        return self._gather_at({})
-
-    def _gather_at(self, elsewhere: dict[Slot, Tensor]) -> list[Work]:
-        """`elsewhere` has the weights at which the gradient was taken, where they are not the slot's."""
-        batch = []
-        for position, slot in enumerate(self._slots):
-            if not (slot.parameter.requires_grad and slot.size):
-                continue
-            group, (weights, gradient) = self.param_groups[slot.group], slot.read_with_gradient()
-            weights = elsewhere.get(slot, weights)
-            if not 0 <= group["lr"] < math.inf:
-                _checks.number("lr", group["lr"], at_least=0)
-            if self._priors[position].source is not group["prior"]:
-                self._priors[position] = self._bind(group["prior"], slot, slot.state.get("mean", weights))
-            if slot.padding is not None:
-                slot.padding.stand_in(weights)
-                if gradient is not None:
-                    slot.padding.put(gradient, 0.0)  # a tied layer gives the row one
-            batch.append(Work(slot, group, weights, gradient, self._priors[position].pull(weights)))
-        scale = getattr(self, "grad_scale", None)
-        return batch if scale is None else unscaled(batch, scale)
-
-    def _screen(self, batch: list[Work]) -> tuple[list[float], float]:
-        """Each tensor's gradient norm, and the factor by which to shorten the step."""
-        norms = gradient_norms(batch, self._steps + 1, fused=self._fused)
-        norm = math.hypot(*norms)
-        pairs = zip(batch, norms, strict=True)
-        self._last_norm = math.hypot(*(one for work, one in pairs if work.slot.name.startswith(MODEL)))
-        if not self.traits.is_point:
-            self._outside_clipping.watch(batch, norm)
-        return (
-            norms,
-            1.0 if self.max_grad_norm is None or norm <= self.max_grad_norm else self.max_grad_norm / norm,
-        )
-
-    def _count(self, batch: list[Work], clip: float) -> None:
-        self._screened += 1
-        self._clipped += clip < 1
-        if own := self._last_norm:  # only now, since a refused step must change nothing
-            # A geometric mean, which soon forgets the large gradients of the start.
-            self._recent_norm, self._last_norm = (self._recent_norm or own) ** 0.95 * own**0.05, 0.0
-        for work in batch:
-            if work.gradient is not None:
-                work.slot.state["had_gradient"] = True
-
-    def _finish(self, batch: list[Work]) -> None:
-        self._publish(batch)
-        self._steps += 1
-        for position, schedule in self._schedules.items():
-            self.param_groups[position]["lr"] = float(schedule(self._steps))
-
-    def _publish(self, batch: list[Work]) -> None:
-        publish([work.slot for work in batch])
-
-    def _settings(self) -> dict[str, Any]:
-        groups = {slot.group for slot in self._slots if slot.name.startswith(MODEL)}
-        described = dict.fromkeys(describe(self.param_groups[group]["prior"]) for group in sorted(groups))
-        settings = {
-            "method": self.traits.name,
-            "num_data": self._num_data,
-            "prior": ", ".join(described),
-            "steps": self._steps,
-        }
-        if scales := self._learned_scales():
-            settings["prior_scales"] = {scale.slot.label: scale.shown() for scale in scales}
-        if self.max_grad_norm is not None:
-            settings |= {"max_grad_norm": self.max_grad_norm, "clipped_fraction": self.clipped_fraction}
-        elif self._clipped:
-            # A callback set the threshold, and this optimizer has only loaded the run's state.
-            settings["clipped_fraction"] = self.clipped_fraction
-        return settings
-
-    def _own_state(self) -> dict[str, Any]:
-        return {
-            "key": self._key,
-            "steps": self._steps,
-            "screened": self._screened,
-            "clipped": self._clipped,
-            "recent_norm": self._recent_norm,
-            "num_data": self._num_data,
-        }
-
-    def _load_own_state(self, own: dict[str, Any]) -> None:
-        self._key, self._steps, self._num_data = own["key"], own["steps"], own["num_data"]
-        self._screened, self._clipped = own["screened"], own["clipped"]
-        self._recent_norm = own.get("recent_norm", 0.0)
+        method, swap = self.method, self.method.swap
+        method.stepper.grad_scale = getattr(self, "grad_scale", None)
+        try:
+            if getattr(self, "found_inf", None):
+                method.skip()
+            elif any(param.tensor.grad is not None for param in method.trained.params):
+                shared = self._replicas.before_gradient()
+                method.step()
+                if shared:
+                    self._replicas.after_shared_step()
+            else:
+                self._replicas.check_parameters()
+                method.idle()
+        except BaseException:
+            pin_padding(method.trained.params)
+            if swap:
+                swap.end_passes()
+            raise
+        finally:
+            method.stepper.grad_scale = None
+        if swap:
+            swap.settle()
 
 
-def fresh_seed() -> int:
-    """From torch's generator, so that `torch.manual_seed` governs it."""
-    return int(torch.randint(2**53, (), device="cpu"))
-
-
-def describe(setting: Any) -> str:
-    """A setting in words, without a memory address, so that it is the same in the next process."""
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", getattr(setting, "__name__", None) or repr(setting))
-
-
-def copies(values: Values) -> Values:
-    return {name: value.clone() for name, value in values.items()}
+def _release(reference: "weakref.ref[Method]") -> None:
+    if (method := reference()) is not None and method.swap:
+        method.swap.release()

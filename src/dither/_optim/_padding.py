@@ -1,6 +1,6 @@
 """Keeps an embedding's `padding_idx` row as it is. It gets no gradient, so the rules would give it noise.
 
-During a step a stand-in takes the row's place, and moves like any weight that the data says nothing about.
+During a step a free row takes its place, and moves like any weight that the data says nothing about.
 Such a weight integrates out of the posterior, so learned scales, tuning and readings need no special case.
 """
 
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-STAND_IN = "stand_in"  # its key in the tensor's state
+FREE_ROW = "stand_in"  # its key in the tensor's state
 
 # An axis of a parameter, and a position along it.
 Place = tuple[int, int]
@@ -35,10 +35,10 @@ def padding_mask(shape: torch.Size, places: list[Place]) -> Tensor:
 
 class Padding:
     def __init__(self, mask: Tensor, state: dict[str, Any]) -> None:
-        """`mask` has the form of the slot's `weights()`, and `state` is the slot's."""
+        """`mask` has the form of the parameter's `weights()`, and `state` is the parameter's."""
         self._index, self._state = mask.nonzero(as_tuple=True), state
-        self._standing: tuple[Tensor, Tensor] | None = None  # the weights, and the row's own values
-        self._drawn: Tensor | None = None  # the stand-in's part of Bayes by Backprop's draw
+        self._freed: tuple[Tensor, Tensor] | None = None  # the weights, and the row's own values
+        self._drawn: Tensor | None = None  # the free row's part of Bayes by Backprop's draw
 
     def take(self, values: Tensor) -> Tensor:
         return values.data[self._index_on(values)]
@@ -47,23 +47,23 @@ class Padding:
         """Unseen by autograd."""
         values.data[self._index_on(values)] = row.to(values) if isinstance(row, Tensor) else row
 
-    def stand_in(self, weights: Tensor) -> None:
-        """Until `stand_down`. Where the state has a mean, `weights` are a draw around it."""
-        if self._standing is not None:
+    def free(self, weights: Tensor) -> None:
+        """Until `pin`. Where the state has a mean, `weights` are a draw around it."""
+        if self._freed is not None:
             return
         center = self._state.get("mean", weights)
-        self._standing = weights, self.take(center)
-        if STAND_IN in self._state:
-            self.put(center, self._state[STAND_IN])
+        self._freed = weights, self.take(center)
+        if FREE_ROW in self._state:
+            self.put(center, self._state[FREE_ROW])
         if self._drawn is not None:
             self.put(weights, self._drawn)
 
-    def stand_down(self) -> None:
-        if self._standing is None:
+    def pin(self) -> None:
+        if self._freed is None:
             return
-        (weights, own), self._standing = self._standing, None
+        (weights, own), self._freed = self._freed, None
         center = self._state.get("mean", weights)
-        self._state[STAND_IN] = self.take(center)
+        self._state[FREE_ROW] = self.take(center)
         self.put(center, own)
         if center is not weights:
             self._drawn = self.take(weights)

@@ -3,47 +3,46 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dither._distributed import Sharding
-from dither._optim._padding import STAND_IN, Padding, Place, padding_mask
+from dither._distributed import Ranks, Sharding
+from dither._optim._padding import FREE_ROW, Padding, Place, padding_mask
 from dither._posterior import Mask
 from dither.errors import DitherWarning, InputError, StateError
+
+if TYPE_CHECKING:
+    from dither._optim._bound_prior import BoundPrior
 
 _HALF = (torch.float16, torch.bfloat16)
 # Sets a shard's noise apart from that of the tensor's other shards. The index has 32 bits.
 _TENSORS_A_RANK = 2**20
 
 
-class Slot:
-    def __init__(
-        self,
-        name: str,
-        index: int,
-        group: int,
-        parameter: Tensor,
-        state: dict[str, Any],
-        sharding: Sharding | None,
-    ) -> None:
+class ParameterState:
+    """`state` is the tensor's entry in the optimizer's `state`, so its keys are part of the saved format."""
+
+    prior: "BoundPrior"
+
+    def __init__(self, name: str, index: int, group: int, tensor: Tensor, sharding: Sharding | None) -> None:
         """`name` has its "model." or "likelihood." prefix. `index`, the tensor's position, keys its noise.
 
         `sharding` is the model's, which need not cover this tensor.
         """
         self.sharding, self.position = sharding, index
-        self._split = sharding if sharding is not None and sharding.covers(parameter) else None
+        self._split = sharding if sharding is not None and sharding.covers(tensor) else None
         self.is_shard = self._split is not None
         index += 0 if self._split is None else _TENSORS_A_RANK * self._split.ranks.own
         self.name, self.index, self.group = name, index, group
         self.label = name.removeprefix("model.")
-        self.parameter, self.state = parameter, state
+        self.tensor, self.state = tensor, dict[str, Any]()
         self.kept: Mask | None = None
         self.padding: Padding | None = None
         self._padded: list[Place] = []
         self._layout: Any = None
-        if parameter.dtype in _HALF:
+        if tensor.dtype in _HALF:
             warnings.warn(
                 "The model has half-precision parameters. dither keeps its own copy in float32, but the "
                 "forward pass rounds small noise away. Prefer float32 parameters with torch.autocast.",
@@ -54,18 +53,23 @@ class Slot:
     @property
     def local(self) -> Tensor:
         """The parameter, or this rank's rows of it. FSDP may replace that tensor, so it is not kept."""
-        parameter: Any = self.parameter
+        parameter: Any = self.tensor
         return parameter._local_tensor if self.is_shard else parameter
 
     @property
     def is_matrix(self) -> bool:
         """Whether it is a layer's weights. An image's noise levels have several axes too."""
-        return self.parameter.ndim > 1 and not self.name.startswith("likelihood.")
+        return self.tensor.ndim > 1 and not self.name.startswith("likelihood.")
+
+    @property
+    def has_spread(self) -> bool:
+        """Whether the state has a mean and a σ, of which the tensor shows draws."""
+        return "rho" in self.state
 
     @property
     def size(self) -> int:
         """How many weights are trained, on all ranks together."""
-        return self.parameter.numel() if self.kept is None else len(self.kept.index)
+        return self.tensor.numel() if self.kept is None else len(self.kept.index)
 
     def total(self, own: Any) -> Any:
         """A sum over the whole tensor, from one over `weights()`: a number or a tensor."""
@@ -81,8 +85,8 @@ class Slot:
         return own if self._split is None else math.sqrt(self.total(own * own))
 
     def whole(self, values: Tensor) -> Tensor:
-        """Gathers a shard's values from all ranks. Any other slot's are returned as they are."""
-        return values if self._split is None else self._split.whole(values, self.parameter.shape)
+        """Gathers a shard's values from all ranks. Any other parameter's are returned as they are."""
+        return values if self._split is None else self._split.whole(values, self.tensor.shape)
 
     def keep_only(self, mask: Tensor) -> None:
         """Holds the other weights at zero. It must come before any other state."""
@@ -93,7 +97,7 @@ class Slot:
     def hold_padding(self, places: list[Place]) -> None:
         self._padded = places
         if places:
-            self.padding = Padding(self.take(padding_mask(self.parameter.shape, places)), self.state)
+            self.padding = Padding(self.take(padding_mask(self.tensor.shape, places)), self.state)
 
     def take(self, values: Tensor) -> Tensor:
         """From the parameter's shape to that of `weights()`."""
@@ -108,8 +112,8 @@ class Slot:
     def like_parameter(self, values: Tensor) -> Tensor:
         """From the form of `weights()` to that of the parameter's entry in a `state_dict()`."""
         if self._split is not None:
-            return self._split.like_parameter(values, self.parameter)
-        return self.spread(values).to(self.parameter).detach()
+            return self._split.like_parameter(values, self.tensor)
+        return self.spread(values).to(self.tensor).detach()
 
     def weights(self) -> Tensor:
         """What the rules update: the parameter, or a dense float32 copy where it cannot serve.
@@ -117,7 +121,7 @@ class Slot:
         Of a pruned tensor it is a vector of the kept weights, so no rule ever meets the others. The state
         follows the parameter if that has been moved or converted.
         """
-        parameter = self.local if self.is_shard else self.parameter
+        parameter = self.local if self.is_shard else self.tensor
         layout = layout_of(parameter)
         if layout != self._layout:
             self._conform()
@@ -151,20 +155,20 @@ class Slot:
     def read_with_gradient(self) -> tuple[Tensor, Tensor | None]:
         """`read()`, and the gradient in the same form."""
         weights = self.read()
-        gradient: Any = self.parameter.grad
+        gradient: Any = self.tensor.grad
         if gradient is None:
             return weights, None
         if self.is_shard:
             gradient = gradient._local_tensor
         if gradient.is_sparse:
             gradient = gradient.to_dense()
-        if weights is self.parameter and self._layout == layout_of(gradient):
+        if weights is self.tensor and self._layout == layout_of(gradient):
             return weights, gradient
         return weights, self.like_weights(self._kept_part(gradient))
 
     def like_weights(self, values: Tensor) -> Tensor:
         """The values, with the dtype, device and strides of `weights()`."""
-        weights = self.state.get("master", self.local if self.is_shard else self.parameter)
+        weights = self.state.get("master", self.local if self.is_shard else self.tensor)
         if values.shape != weights.shape:
             raise StateError(
                 f"{self.label!r} has shape {tuple(weights.shape)}, but got values of shape "
@@ -189,7 +193,7 @@ class Slot:
         self.state.update(
             {key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}
         )
-        self.kept = Mask(self.state["kept"].to(self.parameter.device)) if "kept" in state else None
+        self.kept = Mask(self.state["kept"].to(self.tensor.device)) if "kept" in state else None
         self.hold_padding(self._padded)
         self._layout = None
 
@@ -210,7 +214,7 @@ class Slot:
             dtype = torch.float32 if parameter.dtype in _HALF else parameter.dtype
             self.state["master"] = torch.empty_like(parameter, dtype=dtype).copy_(master)
         for key, value in self.state.items():
-            if isinstance(value, Tensor) and key not in ("kept", STAND_IN):
+            if isinstance(value, Tensor) and key not in ("kept", FREE_ROW):
                 self.state[key] = self.like_weights(value)
 
 
@@ -218,42 +222,54 @@ def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride()
 
 
-def totals(slots: Sequence[Slot], own: list[float]) -> list[float]:
-    """`Slot.total` for each, in one collective."""
-    if not slots or (sharding := slots[0].sharding) is None:
+def totals(params: Sequence[ParameterState], own: list[float]) -> list[float]:
+    """`ParameterState.total` for each, in one collective."""
+    if not params or (sharding := params[0].sharding) is None:
         return own
     # All use rank 0's sum over a whole tensor, so that rounding cannot make them decide differently.
-    parts = [
-        value if slot.is_shard or not sharding.ranks.own else 0.0
-        for slot, value in zip(slots, own, strict=True)
+    shares = [
+        value if param.is_shard or not sharding.ranks.own else 0.0
+        for param, value in zip(params, own, strict=True)
     ]
-    return sharding.ranks.total(torch.tensor(parts, dtype=torch.float64)).tolist()
+    return sharding.ranks.total(torch.tensor(shares, dtype=torch.float64)).tolist()
 
 
-def stand_in(slots: Iterable[Slot]) -> None:
-    """Before a rule writes to `weights()`. It lasts until `stand_down` or `publish`."""
-    for slot in slots:
-        if slot.padding is not None:
-            slot.padding.stand_in(slot.weights())
+def free_padding(params: Iterable[ParameterState]) -> None:
+    """Before a rule writes to `weights()`. It lasts until `pin_padding` or `publish`."""
+    for param in params:
+        if param.padding is not None:
+            param.padding.free(param.weights())
 
 
-def stand_down(slots: Iterable[Slot]) -> None:
-    for slot in slots:
-        if slot.padding is not None:
-            slot.padding.stand_down()
+def pin_padding(params: Iterable[ParameterState]) -> None:
+    for param in params:
+        if param.padding is not None:
+            param.padding.pin()
 
 
-def publish(slots: list[Slot]) -> None:
+def publish(params: list[ParameterState]) -> None:
     """To be called after writing to `weights()`."""
-    stand_down(slots)
-    for slot in slots:
-        slot.write()
-    announce(slots)
+    pin_padding(params)
+    for param in params:
+        param.write()
+    announce(params)
 
 
-def announce(slots: list[Slot]) -> None:
+def announce(params: list[ParameterState]) -> None:
     """That the parameters have changed. FSDP, autograd and autocast cannot see a kernel's writes."""
-    if slots and (sharding := slots[0].sharding) is not None:
+    if params and (sharding := params[0].sharding) is not None:
         sharding.reshard()
-    torch.autograd.graph.increment_version([slot.parameter for slot in slots])
+    torch.autograd.graph.increment_version([param.tensor for param in params])
+    torch.clear_autocast_cache()
+
+
+@torch.no_grad()
+def take_first(params: list[ParameterState], ranks: Ranks) -> None:
+    """Rank 0's weights and state, a tensor at a time to bound the memory."""
+    for param in params:
+        weights, state = ranks.sent_by(0, (param.tensor.detach().clone(), param.state))
+        if ranks.own:
+            param.tensor.copy_(weights)
+            param.load(state)
+            param.weights()
     torch.clear_autocast_cache()

@@ -9,31 +9,31 @@ from torch import Tensor
 
 from dither import _updates, priors
 from dither._kernels import run
-from dither._optim._parameter_state import Slot, totals
+from dither._optim._parameter_state import ParameterState, totals
 
 _SMALLEST_VARIANCE = 1e-20
 
 
 class Scales:
-    """s² is in the slot's state as "prior_variance": a list with one entry, or one for each input."""
+    """s² is in the parameter's state as "prior_variance": a list with one entry, or one for each input."""
 
-    def __init__(self, prior: priors.Hierarchical, slot: Slot, *, per_input: bool) -> None:
-        self.slot, self._per_input = slot, per_input
-        self._guess = float(prior.scale) ** 2
+    def __init__(self, prior: priors.Hierarchical, param: ParameterState, *, per_input: bool) -> None:
+        self.param, self.per_input = param, per_input
+        self.guess = float(prior.scale) ** 2
         self.given_start = float(prior.init_std or 0.0) ** 2
-        count = slot.parameter.shape[1] if per_input else 1
+        count = param.tensor.shape[1] if per_input else 1
         # A narrow start would erase the weights before the data could speak for them.
-        self._set(np.full(count, self.given_start or max(self._guess, 1.0)))
+        self.set(np.full(count, self.given_start or max(self.guess, 1.0)))
         if not self.given_start:
-            slot.state["cold_variance"] = [0.0] * count
+            param.state["cold_variance"] = [0.0] * count
 
     def shown(self) -> float | list[float]:
-        scales = np.sqrt(self._variance()).tolist()
-        return scales if self._per_input else scales[0]
+        scales = np.sqrt(self.variance()).tolist()
+        return scales if self.per_input else scales[0]
 
     def keep_broad(self, squares: np.ndarray) -> None:
         """While the weights are still finding the mode, a scale may only grow."""
-        self._set(np.maximum(self._variance(), squares / np.maximum(self._size(), 1)))
+        self.set(np.maximum(self.variance(), squares / np.maximum(self._size(), 1)))
 
     def note_descent(self, squares: np.ndarray, rows: float) -> None:
         """Estimates s² from the mode, for use while the chain is cold.
@@ -44,12 +44,12 @@ class Scales:
         with a centre of their own are meant to stay near it.
         """
         self.keep_broad(squares)
-        if "cold_variance" in self.slot.state and "prior_center" not in self.slot.state:
+        if "cold_variance" in self.param.state and "prior_center" not in self.param.state:
             estimate = np.where(self._size() * len(squares) > rows, squares * len(squares) / rows, 0.0)
-            self.slot.state["cold_variance"] = np.minimum(estimate, self._variance()).tolist()
+            self.param.state["cold_variance"] = np.minimum(estimate, self.variance()).tolist()
 
     def cold_variance(self) -> np.ndarray:
-        return np.array(self.slot.state.get("cold_variance", 0.0))
+        return np.array(self.param.state.get("cold_variance", 0.0))
 
     def gibbs(
         self, squares: np.ndarray, rng: np.random.Generator, temperature: float, least: Any = 0.0
@@ -58,44 +58,44 @@ class Scales:
 
         At temperature T the weights spread as under a variance of T·s², hence the division.
         """
-        variance = self._variance()
-        rate = rng.standard_exponential(len(variance)) / (1 / self._guess + 1 / variance)
+        variance = self.variance()
+        rate = rng.standard_exponential(len(variance)) / (1 / self.guess + 1 / variance)
         gamma = rng.standard_gamma((self._size() + 1) / 2, len(variance))
-        self._set(np.maximum((rate + squares / (2 * temperature)) / gamma, least))
+        self.set(np.maximum((rate + squares / (2 * temperature)) / gamma, least))
 
     def fit(self, squares: np.ndarray) -> None:
         """The log s that maximises E_q[log p(w | s)] + log p(log s): the root of a quadratic in s²."""
         size = self._size()
-        linear, constant = (size - 1) * self._guess - squares, squares * self._guess
+        linear, constant = (size - 1) * self.guess - squares, squares * self.guess
         root = np.sqrt(linear**2 + 4 * (size + 1) * constant)
         # Of the two forms of the root, the one that does not cancel.
-        self._set(
+        self.set(
             np.where(
                 linear > 0, 2 * constant / (root + abs(linear) + 1e-300), (root - linear) / (2 * size + 2)
             )
         )
 
-    def _variance(self) -> np.ndarray:
-        return np.array(self.slot.state["prior_variance"])
+    def variance(self) -> np.ndarray:
+        return np.array(self.param.state["prior_variance"])
 
     def _size(self) -> np.ndarray:
         """How many weights share each scale."""
-        scales = len(self.slot.state["prior_variance"])
-        if self._per_input and self.slot.kept is not None:
-            return self._by_input(torch.ones_like(self.slot.weights()))
-        return np.full(scales, self.slot.size // scales)
+        scales = len(self.param.state["prior_variance"])
+        if self.per_input and self.param.kept is not None:
+            return self._by_input(torch.ones_like(self.param.weights()))
+        return np.full(scales, self.param.size // scales)
 
     def _by_input(self, values: Tensor) -> np.ndarray:
-        sums = self.slot.spread(values).transpose(0, 1).flatten(1).sum(1)
-        return self.slot.total(sums).cpu().double().numpy()
+        sums = self.param.spread(values).transpose(0, 1).flatten(1).sum(1)
+        return self.param.total(sums).cpu().double().numpy()
 
-    def _set(self, variance: np.ndarray) -> None:
+    def set(self, variance: np.ndarray) -> None:
         variance = np.maximum(variance, _SMALLEST_VARIANCE)
-        self.slot.state["prior_variance"] = variance.tolist()
-        if self._per_input:
-            shape = self.slot.parameter.shape
+        self.param.state["prior_variance"] = variance.tolist()
+        if self.per_input:
+            shape = self.param.tensor.shape
             columns = torch.from_numpy(1 / variance).reshape(1, -1, *[1] * (len(shape) - 2))
-            self.slot.buffer("prior_precision").copy_(self.slot.take(columns.expand(shape)))
+            self.param.buffer("prior_precision").copy_(self.param.take(columns.expand(shape)))
 
 
 def squares_of(
@@ -103,26 +103,26 @@ def squares_of(
 ) -> list[np.ndarray]:
     """The sum of E[(w - centre)²] under each scale, with few waits for the device and for other ranks.
 
-    `weights` are the slots' own by default. With `stds` they are means.
+    `weights` are the parameters' own by default. With `stds` they are means.
     """
-    weights = [scales.slot.weights() for scales in learned] if weights is None else weights
+    weights = [scales.param.weights() for scales in learned] if weights is None else weights
     offsets = {scales: values.detach() for scales, values in zip(learned, weights, strict=True)}
-    if centred := [scales for scales in learned if "prior_center" in scales.slot.state]:
-        centers = [scales.slot.state["prior_center"] for scales in centred]
+    if centred := [scales for scales in learned if "prior_center" in scales.param.state]:
+        centers = [scales.param.state["prior_center"] for scales in centred]
         offsets.update(
             zip(centred, torch._foreach_sub([offsets[one] for one in centred], centers), strict=True)
         )
-    found = {scales: scales._by_input(offsets[scales].square()) for scales in learned if scales._per_input}
-    single = [scales for scales in learned if not scales._per_input]
+    found = {scales: scales._by_input(offsets[scales].square()) for scales in learned if scales.per_input}
+    single = [scales for scales in learned if not scales.per_input]
     sums = np.array(run([_updates.SumOfSquares(offsets[scales]) for scales in single]))
     variances = []
     for scales, std in zip(learned, stds, strict=False):
-        if scales._per_input:
+        if scales.per_input:
             found[scales] += scales._by_input(std.square())
         else:
             variances.append(std.square().sum())
     if variances:
         sums += torch.stack([total.to(variances[0].device) for total in variances]).tolist()
-    for scales, total in zip(single, totals([scales.slot for scales in single], sums.tolist()), strict=True):
+    for scales, total in zip(single, totals([scales.param for scales in single], sums.tolist()), strict=True):
         found[scales] = np.array([total])
     return [found[scales] for scales in learned]

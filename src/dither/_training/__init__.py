@@ -2,4 +2,3 @@
 
 from dither._training._chains import NotDense, checked_layers
 from dither._training._fit import fit
-from dither._training._plan import METHODS

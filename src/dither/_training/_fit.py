@@ -9,6 +9,7 @@ from torch import nn
 from dither import _checks, _random, _warning, likelihoods
 from dither._distributed import inner_module, is_sharded
 from dither._kernels import derive_key
+from dither._methods import METHODS
 from dither._model import Source, as_source, check_targets
 from dither._optim import check_start
 from dither._posterior import (
@@ -29,7 +30,7 @@ from dither._training import _identity
 from dither._training._adjusting import Adjustments, choose
 from dither._training._checkpoint import Checkpoint
 from dither._training._frozen_backbone import separate
-from dither._training._plan import METHODS, Plan, make_plan
+from dither._training._plan import Plan, make_plan
 from dither._training._problem import Problem
 from dither._training._processes import describe_inputs, team_for
 from dither._training._randomness import generator_for
@@ -164,7 +165,7 @@ def fit(
                 ).to_tree()
             adjustments = Adjustments.from_tree(team.common(tree, resumes=saved is not None))
             plan = adjustments.of_plan(planner, source)
-            run = Run(adjustments.of_problem(problem, method), seed, team)
+            run = Run(adjustments.of_problem(problem, plan.traits), seed, team)
             trained_on, scored_on = source, held_out
             if head and (
                 rotation := run.speed_up_head(
@@ -196,7 +197,7 @@ def fit(
 def _with_statistics(posterior: Posterior, plan: Plan, source: Source, resting: list[str]) -> Posterior:
     """HMC samples in eval mode, and a point's running statistics are its own already."""
     network = posterior._network
-    if plan.method in ("hmc", "map") or not has_batch_norm(network.module):
+    if plan.traits.needs_loss or plan.traits.is_point or not has_batch_norm(network.module):
         return posterior
     rows = plan.affordable_rows(posterior.num_draws or plan.chains * BATCH_NORM_POOL, BATCH_NORM_ROWS)
     # Without weights, like the batch statistics that the later layers were trained under.

@@ -1,6 +1,5 @@
 """Fills in what the caller of `fit` left out. docs/fit.md lists the defaults."""
 
-import inspect
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -9,20 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from dither import _checks
-from dither._methods import HMC, MAP, SGHMC, SGLD, BayesByBackprop, default_max_draws
+from dither._methods import METHODS, default_max_draws, keywords_of
 from dither._model import Source
-from dither._optim import PosteriorOptimizer
 from dither._training._cost import cost_of_a_row
+from dither._traits import Traits
 from dither.errors import InputError
 from dither.schedules import Cosine
-
-METHODS: dict[str, type[PosteriorOptimizer]] = {
-    "bbb": BayesByBackprop,
-    "sgld": SGLD,
-    "sghmc": SGHMC,
-    "map": MAP,
-    "hmc": HMC,
-}
 
 _BATCH_SIZE = 128
 _FEWEST_STEPS, _FEWEST_EPOCHS = 4000, 20
@@ -50,8 +41,15 @@ class Plan:
     has_default_length: bool = False  # neither the epochs nor a schedule for them were given
 
     @property
+    def traits(self) -> Traits:
+        return METHODS[self.method].traits
+
+    @property
     def is_tuned(self) -> bool:
         return "lr" not in self.options
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in keywords_of(self.method)
 
     @property
     def steps(self) -> int:
@@ -80,15 +78,14 @@ def make_plan(
 ) -> Plan:
     """`prior_std` is the typical one around weights that have been trained already."""
     options = (defaults or {}) | {name: value for name, value in options.items() if value is not None}
-    draws_per_step = (
-        _checks.count("draws_per_step", options.pop("draws_per_step", 1)) if method == "bbb" else 1
-    )
+    traits, draws_per_step = METHODS[method].traits, 1
+    if hasattr(METHODS[method], "accumulate"):
+        draws_per_step = _checks.count("draws_per_step", options.pop("draws_per_step", 1))
     _check_keywords(method, options)
     # A pilot run's share of the weights may come to less than a row.
     options.setdefault("num_data", max(source.total_weight, 1))
     weights = sum(tensor.numel() for tensor in trained)
-    samples = method not in ("bbb", "map")
-    tuned = samples and "lr" not in options
+    tuned = traits.is_sampler and "lr" not in options
     has_default_length = epochs is None and "lr" not in options
 
     if source.own_batch_size is not None and batch_size not in (None, source.own_batch_size):
@@ -101,11 +98,11 @@ def make_plan(
         "batch_size", _or(batch_size, source.own_batch_size or max(_BATCH_SIZE, cheap_rows))
     )
     batch_size = min(batch_size, source.rows)
-    batches = 1 if method == "hmc" else source.num_batches(batch_size)
+    batches = 1 if traits.needs_loss else source.num_batches(batch_size)
 
     burn_in = _checks.count("burn_in", options.get("burn_in", 0), at_least=0)
     early_ends: tuple[int, ...] = ()
-    if epochs is None and tuned and (source.rows <= cheap_rows or method == "hmc"):
+    if epochs is None and tuned and (source.rows <= cheap_rows or traits.needs_loss):
         burn_in = options.setdefault("burn_in", _BURN_IN)
         usual, lengths = _NETWORK if sum(tensor.ndim > 1 for tensor in trained) > 1 else _ONE_LAYER
         ends = [math.ceil((burn_in + steps) / batches) for steps in lengths]
@@ -115,24 +112,24 @@ def make_plan(
         epochs = max(effort * _FEWEST_EPOCHS, math.ceil(max(effort * _FEWEST_STEPS, 2 * burn_in) / batches))
     epochs, chains = _checks.count("epochs", epochs), _checks.count("chains", _or(chains, 1))
 
-    if samples:
+    if traits.is_sampler:
         options.setdefault("burn_in", max(epochs * batches // (2 if tuned else 3), tuned))
         affordable = default_max_draws(4 * weights * chains)
         options.setdefault("max_draws", min(affordable, math.ceil(_MOST_DRAWS_IN_ALL / chains)))
-        _plan_thinning(options, method, min((*early_ends, epochs * batches)), epochs * batches)
+        _plan_thinning(options, traits, min((*early_ends, epochs * batches)), epochs * batches)
     else:
         rate = min(1e-2 if weights < _SMALL_MODEL else 1e-3, _STEP_IN_PRIOR_STDS * (prior_std or math.inf))
         options.setdefault("lr", Cosine(rate, epochs * batches))
-        if method == "bbb" and prior_std:
+        if prior_std and "init_std" in keywords_of(method):
             options.setdefault("init_std", prior_std * _FIRST_STD_IN_PRIOR_STDS)
     return Plan(
         method, epochs, batch_size, batches, chains, draws_per_step, options, early_ends, has_default_length
     )
 
 
-def _plan_thinning(options: dict[str, Any], method: str, fewest_steps: int, most_steps: int) -> None:
+def _plan_thinning(options: dict[str, Any], traits: Traits, fewest_steps: int, most_steps: int) -> None:
     burn_in, max_draws = options["burn_in"], _checks.count("max_draws", options["max_draws"])
-    spacing = 1 if method == "hmc" else max(math.ceil((fewest_steps - burn_in) / max_draws), 1)
+    spacing = 1 if traits.needs_loss else max(math.ceil((fewest_steps - burn_in) / max_draws), 1)
     thin = _checks.count("thin", options.setdefault("thin", spacing))
     if burn_in + thin > most_steps:
         raise InputError(
@@ -142,7 +139,7 @@ def _plan_thinning(options: dict[str, Any], method: str, fewest_steps: int, most
 
 
 def _check_keywords(method: str, options: dict[str, Any]) -> None:
-    known = set(inspect.signature(METHODS[method]).parameters) - {"model"}
+    known = keywords_of(method)
     for name in options.keys() - known:
         hint = _checks.suggestion(
             name, [*known, "epochs", "batch_size", "chains", "validation", "checkpoint"]

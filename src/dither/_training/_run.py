@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dither import _checks, _random
 from dither._kernels import derive_key
-from dither._methods import Sampler
+from dither._methods import METHODS, BiasMove, Rescaling, TunedLangevin
 from dither._model import MODEL, Network, Source, Values, prefixed, unprefixed
 from dither._optim import Start, describe, held_at_zero
 from dither._posterior import (
@@ -26,11 +26,11 @@ from dither._posterior import (
 from dither._training._chains import Chain, CompiledChain, NotDense, rows_of, run_together
 from dither._training._checkpoint import Checkpoint, deferred_interrupt
 from dither._training._cost import counting
-from dither._training._exact_moves import BiasMove, Rescaling, Rotation
-from dither._training._plan import METHODS, Plan
+from dither._training._plan import Plan
 from dither._training._problem import Problem
 from dither._training._processes import SingleProcess
 from dither._training._progress import Update, progress_bar
+from dither._training._rotation import Rotation
 from dither._training._start import scatter, working_copy
 from dither.diagnostics import effective_draws, wanted_draws
 from dither.errors import InputError, StateError
@@ -64,7 +64,7 @@ class Run:
     ) -> Rotation | None:
         """Helps a self-tuned sampler on stored features to mix. The data must then be rotated too."""
         if plan.is_tuned:
-            self._moves_exactly = is_deterministic and plan.method != "hmc"
+            self._moves_exactly = is_deterministic and not plan.traits.needs_loss
             if not self._problem.kept and "draws_dir" not in plan.options:
                 groups = self._problem.groups_with_priors
                 self._rotation = Rotation.of(self._model, groups, source, (saved or {}).get("axes"))
@@ -76,6 +76,8 @@ class Run:
         try:
             if self._problem.kept or any(held_at_zero(group["prior"]) for group in groups):
                 raise NotDense("the network is pruned")
+            if not METHODS[plan.method].compiles:
+                raise NotDense(f'method="{plan.method}" has no compiled step')
             if compiled is not False:
                 with counting:
                     self._rows = rows_of(source, self._model, self._problem.likelihood, groups, plan)
@@ -224,23 +226,24 @@ class Run:
             seed=seed,
             **plan.options,
         )
+        method, trained = optimizer.method, optimizer.method.trained
         # After the optimizer is built, so that center="current" means the same weights in every chain.
         if self._afresh or index >= (1 if self._start is None else len(self._start._components)):
             _random.current().manual_seed(derive_key(seed))
             scatter([tensors[name] for name in self.origin], self._scatter)
-            optimizer._restore_zeros(optimizer._slots)
+            trained.restore_zeros(trained.params)
         if self._rotation:
             self._rotation.turn(optimizer)
         arguments = index, seed, module, optimizer, plan, end, problem
         chain = (
             Chain(*arguments) if self._rows is None else CompiledChain(self._rows, self._factors, *arguments)
         )
-        if self._moves_exactly and isinstance(optimizer, Sampler):
+        if self._moves_exactly and isinstance(method, TunedLangevin):
             # Whichever mixes slowest: a learned scale if there is one.
-            if optimizer._learned_scales():
-                chain.exact_move = Rescaling(optimizer, plan.batches)
+            if trained.learned_scales():
+                chain.exact_move = Rescaling(method, plan.batches)
             elif turn := self._rotation:
-                chain.exact_move = BiasMove(optimizer, plan.batches, turn.layer, turn.constant)
+                chain.exact_move = BiasMove(method, plan.batches, turn.layer, turn.constant)
         return chain
 
     def _state(self, plan: Plan, chain: Chain) -> dict[str, Any]:

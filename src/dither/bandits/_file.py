@@ -62,7 +62,7 @@ def _check_model(tree: dict[str, Any], path: Any, model: nn.Module) -> None:
                 "model first."
             )
     trained = {name for name, value in model.named_parameters() if value.requires_grad}
-    if differing := sorted(trained ^ set(tree.get("trained", trained))):
+    if differing := sorted(trained ^ set(tree["trained"])):
         raise FileError(
             f"{path} was saved with other parameters frozen. Switch requires_grad for "
             f"{some_names(differing)}."

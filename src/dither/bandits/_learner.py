@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dither._methods import BayesByBackprop
+from dither._methods import METHODS
 from dither._model import set_training_mode
 from dither._optim import held_at_zero
-from dither._training import METHODS, NotDense, checked_layers
+from dither._training import NotDense, checked_layers
 from dither.bandits._noise import ActionNoise
 from dither.bandits._settings import Settings
 from dither.errors import InputError
@@ -56,9 +56,9 @@ class Learner:
             seed=int(rng.integers(2**53)),
             **self._optimizer_options(),
         )
-        # Nothing reads the optimizer's diagnostics, so no leap need stop to record them.
-        self._optimizer._prepare_leaps(NEVER, settings.steps)
-        self._trained = [slot.parameter for slot in self._optimizer._slots]
+        # Nothing reads the optimizer's diagnostics, so no block need stop to record them.
+        self._optimizer.method.prepare_blocks(NEVER, settings.steps)
+        self._trained = [param.tensor for param in self._optimizer.method.trained.params]
         self._like = self._trained[0]
         rows = settings.steps * settings.batch_size
         self._contexts, self._targets = (
@@ -145,7 +145,7 @@ class Learner:
             if self.compiled:
                 self._loop.reread_rows()
                 while optimizer.steps < end:
-                    optimizer._take_steps(self._loop, end - optimizer.steps)
+                    optimizer.method.take_steps(self._loop, end - optimizer.steps)
                 return
             for step in range(optimizer.steps, end):
                 # The batches that the compiled loop would take.
@@ -184,7 +184,7 @@ class Learner:
         with contextlib.ExitStack() as stack:
             if torch.is_autocast_enabled(device := self._like.device.type):
                 stack.enter_context(torch.autocast(device, enabled=False))
-            if isinstance(self._optimizer, BayesByBackprop):
+            if self._settings.traits.is_density:
                 stack.enter_context(self._optimizer.sampled() if drawn else self._optimizer.mean())
             if not self.compiled:
                 stack.enter_context(self._own_generators())
@@ -203,7 +203,7 @@ class Learner:
         states = [generator.get_state() for generator in generators]
         try:
             for generator in generators:
-                generator.manual_seed(self._optimizer._key ^ self._optimizer.steps)
+                generator.manual_seed(self._optimizer.method.stepper.key ^ self._optimizer.steps)
             yield
         finally:
             for generator, state in zip(generators, states, strict=True):

@@ -19,7 +19,6 @@ from dither.bandits._networks import (
     default_temperature,
     own_copy,
     prior_groups,
-    saved_leak,
 )
 from dither.bandits._retries import Retries
 from dither.bandits._sampling import SamplingLearner
@@ -94,22 +93,22 @@ class NetworkAgent(Agent):
         module = default_network(*shape, self._leak, self._rng) if model is None else own_copy(model)
         # Without a sampler's noise, a prior around zero erases the network before there is data to hold it
         # up, and it never recovers.
-        centered = self._given_model or not settings.is_sampler
+        centered = self._given_model or not settings.traits.is_sampler
         groups = prior_groups(module, shape[0], centered=centered) if settings.prior is None else None
-        kind = SamplingLearner if settings.is_sampler else Learner
+        kind = SamplingLearner if settings.traits.is_sampler else Learner
         return kind(module, groups, shape, settings, self._rng)
 
     def _acts_at_random(self) -> bool:
         return self.num_data < max(self._settings.warm_up, 1)
 
     def _choose(self, context: np.ndarray, choices: np.ndarray, values: np.ndarray) -> int:
-        if self._settings.method == "map":
+        if self._settings.traits.is_point:
             return super()._choose(context, choices, values)
         return self._retries.choose(context, choices, values, self._counts)
 
     def _values_to_act_on(self, rows: np.ndarray) -> np.ndarray:
         # While rewards are late a chain must still move, or every decision would come from one draw.
-        if self._settings.is_sampler and self._decisions_on_draw >= self._wait(self.num_data):
+        if self._settings.traits.is_sampler and self._decisions_on_draw >= self._wait(self.num_data):
             self._train()
         self._decisions_on_draw += 1
         values = self._expected_rewards(rows)
@@ -118,7 +117,7 @@ class NetworkAgent(Agent):
     def _draw(self, rows: np.ndarray) -> np.ndarray:
         if not self.num_data:
             raise StateError("The agent has had no reward yet, so it knows nothing of their scale.")
-        if self._settings.is_sampler:
+        if self._settings.traits.is_sampler:
             self._train()
         return self._expected_rewards(rows)
 
@@ -184,15 +183,14 @@ class NetworkAgent(Agent):
         return super()._state() | self._training_state() | history | {"leak": self._leak}
 
     def _load_state(self, state: dict[str, Any]) -> None:
-        if not self._given_model and (leak := saved_leak(state, self._num_features)) != self._leak:
+        if not self._given_model and (leak := state["leak"]) != self._leak:
             # From the seed again, since a prior may be centred on the starting weights.
             self._leak, self._rng.bit_generator.state = leak, np.random.PCG64(self._seed).state
             self._learner = self._new_learner(None)
         super()._load_state(state)
         self._load_training_state(state)
         self._buffer.load(state["buffer"])
-        if "retries" in state:
-            self._retries.load(state["retries"])
+        self._retries.load(state["retries"])
 
     def _training_state(self) -> dict[str, Any]:
         return {

@@ -62,7 +62,7 @@ class SamplingLearner(Learner):
         the friction's own share. Holding that down makes lr fall as 1/N, and so the draws keep narrowing.
         """
         optimizer, settings, rows = self._optimizer, self._settings, counts.sum()
-        pulls = [prior.pull(tensor) for prior, tensor in zip(optimizer._priors, self._trained, strict=True)]
+        pulls = [param.prior.pull(param.tensor) for param in optimizer.method.trained.params]
         precision = max(p.strength + p.extra if p.values is None else float(p.values.max()) for p in pulls)
         trace = self._sensitivity * (counts @ self.noise.std**-2) / rows + precision / optimizer.num_data
         weights, friction = sum(map(torch.numel, self._trained)), settings.options.get("friction", 1.0)
@@ -83,8 +83,7 @@ class SamplingLearner(Learner):
             caution *= _SHRINK
             for tensor, value in zip(tensors, calm, strict=True):
                 tensor.copy_(value)
-            for slot in self._optimizer._slots:
-                slot.state.pop("velocity", None)
+            self._optimizer.method.come_to_rest()
         raise DivergenceError(
             "The agent's network blows up however short the step. It has kept the rewards, and its weights "
             "are as they were. Look for an output or a gradient that is not finite, or pass "

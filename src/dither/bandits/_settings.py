@@ -7,15 +7,12 @@ from typing import Any
 import numpy as np
 
 from dither import _checks, priors
+from dither._methods import METHODS, keywords_of, minibatch_methods
+from dither._traits import Traits
 from dither.errors import InputError
 
-# The keywords that each method passes on to its optimizer, with their defaults here.
-_METHOD_OPTIONS: dict[str, dict[str, float]] = {
-    "sghmc": {"friction": 0.1},
-    "sgld": {},
-    "bbb": {"init_std": 0.01},
-    "map": {},
-}
+# The keywords that an agent passes on to a method that takes them, with their defaults here.
+_METHOD_OPTIONS = {"friction": 0.1, "init_std": 0.01}
 
 
 @dataclass
@@ -36,7 +33,8 @@ class Settings:
     compiled: bool | None
 
     def __post_init__(self) -> None:
-        defaults = _METHOD_OPTIONS[_checks.one_of("method", self.method, _METHOD_OPTIONS)]
+        taken = keywords_of(_checks.one_of("method", self.method, minibatch_methods()))
+        defaults = {name: value for name, value in _METHOD_OPTIONS.items() if name in taken}
         for name in self.options.keys() - defaults.keys():
             hint = _checks.suggestion(name, [*defaults, *vars(self), "model", "seed"])
             raise InputError(f"An agent with method={self.method!r} takes no keyword {name!r}.{hint}")
@@ -60,8 +58,8 @@ class Settings:
                 raise InputError(f"{name} must be True, False or None, got {value!r}.")
 
     @property
-    def is_sampler(self) -> bool:
-        return self.method in ("sgld", "sghmc")
+    def traits(self) -> Traits:
+        return METHODS[self.method].traits
 
     def as_arguments(self) -> dict[str, Any]:
         """Plain data, from which `prior_from` gets the prior back."""

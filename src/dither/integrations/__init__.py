@@ -1,1 +1,3 @@
-"""What other training stacks need, each in a module that imports its own library."""
+"""What other training libraries need, each in a module that imports its own library."""
+
+from dither.integrations._trainers import TrainerWatch

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from dither._optim import LIGHTNING, stores_draws
 from dither.errors import DitherWarning
-from dither.integrations._shared import adopt, awaits_a_draw, clip_inside, missing, put_mean_in_place
+from dither.integrations._shared import adopt, clip_inside, missing, put_mean_in_place
+from dither.integrations._trainers import LIGHTNING
 
 __all__ = ["DitherCallback"]
 
@@ -56,7 +56,7 @@ class DitherCallback(*_callback_classes()):  # type: ignore[misc]
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._generators = {}
-        if swap := getattr(self._optimizer, "_swap", None):
+        if swap := self._optimizer.method.swap:
             if swap.model.training:
                 swap.begin_pass()
                 self._drawing.callback(swap.end_passes)
@@ -119,11 +119,13 @@ class DitherCallback(*_callback_classes()):  # type: ignore[misc]
             _generator_module(device_type).set_rng_state(state.cpu(), *_place(device_type, pl_module))
 
     def _trains_part_of(self, pl_module: Any) -> bool:
-        return any(module is self._optimizer._model for module in pl_module.modules())
+        return any(module is self._optimizer.method.trained.model for module in pl_module.modules())
 
     def _load(self, state: dict[str, Any]) -> None:
         optimizer = self._optimizer
-        if stores_draws(optimizer) and not (awaits_a_draw(optimizer) or state["dither"]["store"]["draws"]):
+        if optimizer.traits.is_sampler and not (
+            optimizer.method.awaits_a_draw() or state["dither"]["store"]["draws"]
+        ):
             warnings.warn(
                 f"The loaded checkpoint is from step {state['dither']['steps']}, before the sampler's first "
                 "draw, so posterior() keeps the draws of the whole run.",
@@ -132,7 +134,7 @@ class DitherCallback(*_callback_classes()):  # type: ignore[misc]
             )
         else:
             optimizer.load_state_dict(state)
-        optimizer._stack.both_loaded()
+        optimizer.trainer_watch.both_loaded()
 
     def __getstate__(self) -> dict[str, Any]:
         # Lightning pickles the callbacks for the processes that it spawns, and each builds its own optimizer.

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from dither._optim import TRANSFORMERS, calling_trainers, is_linear_decay, stores_draws
 from dither.errors import StateError
 from dither.integrations._loss_scale import watch_loss_scale
-from dither.integrations._shared import adopt, awaits_a_draw, clip_inside, missing, put_mean_in_place
+from dither.integrations._shared import adopt, clip_inside, missing, put_mean_in_place
+from dither.integrations._trainers import TRANSFORMERS, calling_trainers, is_linear_decay
 
 try:
     from transformers import TrainerCallback, TrainingArguments
@@ -44,28 +44,27 @@ class DitherCallback(TrainerCallback):
             clip_inside(optimizer, "max_grad_norm", threshold)
         vars(args).update({_SET_ASIDE: threshold, "max_grad_norm": 0.0})
         factors = getattr(trainer.lr_scheduler, "lr_lambdas", [])
-        if stores_draws(optimizer):
+        if optimizer.traits.is_sampler:
             factors[:] = [functools.partial(_level, one) if is_linear_decay(one) else one for one in factors]
         watch_loss_scale(trainer, optimizer)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_others: Any) -> None:
         optimizer = self._optimizer
-        for position, schedule in optimizer._schedules.items():
-            optimizer.param_groups[position]["lr"] = float(schedule(optimizer.steps))
-        if args.load_best_model_at_end and awaits_a_draw(optimizer):
+        optimizer.method.stepper.follow_schedules()
+        if args.load_best_model_at_end and optimizer.method.awaits_a_draw():
             # Burn-in passes the mode, which often scores best, but its checkpoints have no posterior.
             state.best_metric = state.best_global_step = state.best_model_checkpoint = None
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_others: Any) -> None:
         args.max_grad_norm = vars(args).pop(_SET_ASIDE)
-        self._optimizer._stack.has_callback = False
+        self._optimizer.trainer_watch.has_callback = False
         put_mean_in_place(self._optimizer)
         if args.load_best_model_at_end and state.best_model_checkpoint and not args.save_only_model:
             # The first process may still be writing the file.
             _calling_trainer(state).accelerator.wait_for_everyone()
             path = Path(state.best_model_checkpoint, "optimizer.pt")
             self._optimizer.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
-            self._optimizer._stack.both_loaded()
+            self._optimizer.trainer_watch.both_loaded()
 
 
 def _calling_trainer(state: Any) -> Any:

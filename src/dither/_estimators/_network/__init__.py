@@ -1,3 +1,3 @@
 """An estimator's network, and how it is trained."""
 
-from dither._estimators._network._training import METHODS, describe_network, make_network, train
+from dither._estimators._network._training import describe_network, make_network, train

@@ -7,6 +7,8 @@ import pandas as pd
 from torch import Tensor, nn
 
 from dither import priors
+from dither._methods import METHODS, keywords_of
+from dither._traits import Traits
 from dither.schedules import Cosine
 
 _CHAINS = 4
@@ -39,7 +41,11 @@ def runs(
     short, full = (
         run_settings(method, rows, network, chains, share * effort, logits=logits) for share in (_SHORT, 1)
     )
-    return [short, full] if method.startswith("sg") and 2 * short["epochs"] <= full["epochs"] else [full]
+    return (
+        [short, full]
+        if METHODS[method].traits.is_sampler and 2 * short["epochs"] <= full["epochs"]
+        else [full]
+    )
 
 
 def has_settled(history: list[dict[str, float]], targets: int | None) -> bool:
@@ -58,20 +64,20 @@ def run_settings(
 ) -> dict[str, Any]:
     """The keywords of `fit`."""
     weights, chains = sum(tensor.numel() for tensor in network.parameters()), chains or _CHAINS
-    whole = rows <= _MOST_ROWS_IN_A_WHOLE_BATCH
+    traits, whole = METHODS[method].traits, rows <= _MOST_ROWS_IN_A_WHOLE_BATCH
     batch_size = rows if whole else _BATCH_SIZE
     batches = math.ceil(rows / batch_size)
     wanted = max(_USUAL_STEPS, _STEPS_A_ROOT_ROW * math.sqrt(rows))
     wanted = max(wanted * min(_DEAR_STEP / (weights * batch_size), 1) ** 0.5, _FEWEST_STEPS)
     wanted = max(wanted * effort, _FEWEST_AT_LOW_EFFORT)
-    if method == "map":
+    if traits.is_point:
         wanted = max(wanted * _SHARE_FOR_MAP, _FEWEST_FOR_MAP)
     epochs = math.ceil(wanted / batches)
     groups = [
-        {"params": [name], "prior": _prior(method, tensor, first=not index)}
+        {"params": [name], "prior": _prior(traits, tensor, first=not index)}
         for index, (name, tensor) in enumerate(network.named_parameters())
     ]
-    if logits and method.startswith("sg") and len(groups) > 2:
+    if logits and traits.is_sampler and len(groups) > 2:
         # A standardised target is about 1, but the logits of classes that hardly overlap are about 10.
         groups[-2]["prior"] = priors.Hierarchical(3.0, init_std=2.0)
     settings: dict[str, Any] = {
@@ -80,19 +86,19 @@ def run_settings(
         "chains": chains,
         "params": groups,
     }
-    if method in ("bbb", "map"):
+    if not traits.is_sampler:
         return settings | {"lr": Cosine(1e-2, epochs * batches)}
     draws = _DRAWS if weights <= _LARGE_NETWORK else _DRAWS_OF_A_LARGE_NETWORK
     burn_in = int((_BURN_IN if whole else _BURN_IN_WITH_BATCHES) * epochs * batches)
-    if method == "sghmc":
+    if "friction" in keywords_of(method):
         least = min(_WARMINGS / burn_in, _MOST_FRICTION)
         settings["friction"] = max(_FRICTION if whole else _FRICTION_WITH_BATCHES, least)
     return settings | {"pace": "brisk", "burn_in": burn_in, "max_draws": math.ceil(draws / chains)}
 
 
-def _prior(method: str, tensor: Tensor, *, first: bool) -> Any:
+def _prior(traits: Traits, tensor: Tensor, *, first: bool) -> Any:
     inputs = tensor.shape[-1]
-    if method in ("bbb", "map"):
+    if not traits.is_sampler:
         return priors.Normal(inputs**-0.5 if tensor.ndim > 1 else 1.0)
     if tensor.ndim == 1:
         return priors.Hierarchical()

@@ -16,8 +16,6 @@ from dither._model import spread_rows
 from dither._posterior import Posterior
 from dither._training import fit
 
-METHODS = ("sghmc", "sgld", "bbb", "map")
-
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
 _WIDTHS = (2000, 16), (30_000, 32), (math.inf, 48)  # up to so many rows, three layers of so many units
 _WIDEST_FOR_OUTPUTS = 64

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dither import _updates, likelihoods
 from dither._kernels import run
-from dither._optim import Ahead, Work, adam_update
+from dither._optim import Offsets, ParameterStep, adam_update
 
 # A short memory, since gradients fall by orders of magnitude on the way down.
 _OPTIONS = {"betas": (0.9, 0.97), "eps": 1e-12}
@@ -34,75 +34,75 @@ def is_cold(step: int, burn_in: int, descent: int) -> bool:
 
 
 def descent_updates(
-    batch: list[Work], share: Any, num_data: float, clip: float = 1.0, ahead: Ahead = 0
+    parts: list[ParameterStep], share: Any, num_data: float, clip: float = 1.0, offsets: Offsets = 0
 ) -> list[_updates.Adam]:
     """At `share` of the peak rate."""
-    if any("stays_near" not in work.slot.state for work in batch):
-        _note_trained(batch)
+    if any("stays_near" not in part.param.state for part in parts):
+        _note_trained(parts)
     queue = []
-    for work in batch:
-        state, rate = work.slot.state, share * _PEAK * work.group["lr"]
+    for part in parts:
+        state, rate = part.param.state, share * _PEAK * part.group["lr"]
         if "descent_rate" in state:
-            lr, growth = share * state["descent_rate"] * work.group["lr"], 0.0
+            lr, growth = share * state["descent_rate"] * part.group["lr"], 0.0
         else:
             rate = rate * _SHARE_FOR_TRAINED if state["stays_near"] else rate
-            lr, growth = rate * unit(work), 1 / unit(work)
-        update = adam_update(work, {"lr": lr, **_OPTIONS}, 1 / num_data, clip, ahead)
+            lr, growth = rate * unit(part), 1 / unit(part)
+        update = adam_update(part, {"lr": lr, **_OPTIONS}, 1 / num_data, clip, offsets)
         queue.append(update._replace(growth=growth))
     return queue
 
 
-def slow_the_noise(batch: list[Work], likelihood: Any, num_data: float, steps: int) -> None:
+def slow_the_noise(parts: list[ParameterStep], likelihood: Any, num_data: float, steps: int) -> None:
     """With more weights than rows, the joint mode fits every row and has a noise level of zero.
 
     A chain tuned in that funnel takes steps too short ever to leave it. Once the chain is warm, its own
     jitter keeps the level from falling further than the posterior asks.
     """
     learns = isinstance(likelihood, likelihoods.Gaussian | likelihoods.StudentT)
-    if learns and sum(work.slot.size for work in batch) > num_data:
-        for work in batch:
-            if any(work.slot.parameter is one for one in likelihood.parameters()):
-                work.slot.state["descent_rate"] = 2 * _NOISE_TRAVEL / steps
+    if learns and sum(part.param.size for part in parts) > num_data:
+        for part in parts:
+            if any(part.param.tensor is one for one in likelihood.parameters()):
+                part.param.state["descent_rate"] = 2 * _NOISE_TRAVEL / steps
 
 
-def _note_trained(batch: list[Work]) -> None:
+def _note_trained(parts: list[ParameterStep]) -> None:
     """Weights that start at their prior's centre are trained ones, and meant to stay near it.
 
     The last layer is not held back. It has no features to lose, and may be a fresh head with far to go.
     """
-    centred = [work for work in batch if "prior_center" in work.slot.state]
+    centred = [part for part in parts if "prior_center" in part.param.state]
     # A fresh model under an earlier posterior as its prior does not start at the centre.
-    trained = any(_starts_at_center(work) for work in centred)
-    last = max((work.slot.position for work in batch if work.slot.is_matrix), default=0)
-    for work in batch:
-        state = work.slot.state
-        state.setdefault("stays_near", trained and "prior_center" in state and work.slot.position < last)
+    trained = any(_starts_at_center(part) for part in centred)
+    last = max((part.param.position for part in parts if part.param.is_matrix), default=0)
+    for part in parts:
+        state = part.param.state
+        state.setdefault("stays_near", trained and "prior_center" in state and part.param.position < last)
 
 
-def _starts_at_center(work: Work) -> bool:
-    center, norm = work.slot.state["prior_center"], work.slot.norm
-    return bool(norm(work.weights - center) <= _NEAR * norm(center))
+def _starts_at_center(part: ParameterStep) -> bool:
+    center, norm = part.param.state["prior_center"], part.param.norm
+    return bool(norm(part.weights - center) <= _NEAR * norm(center))
 
 
-def rate_at(step: Ahead, steps: int) -> Any:
+def rate_at(step: Offsets, steps: int) -> Any:
     """A short ramp up, then a cosine down, as a share of the peak."""
     progress = (step + 1) / (steps + 1)
     return np.minimum(progress / _RAMP, 1.0) * 0.5 * (1 + np.cos(math.pi * progress))
 
 
-def unit(work: Work) -> float:
+def unit(part: ParameterStep) -> float:
     """The size of a typical weight in the tensor, when it was first seen."""
-    state = work.slot.state
+    state = part.param.state
     if "unit" not in state:
-        squares = work.slot.total(run([_updates.SumOfSquares(work.weights)])[0])
-        state["unit"] = math.sqrt(squares / work.slot.size) or _UNIT_OF_ZEROS
+        squares = part.param.total(run([_updates.SumOfSquares(part.weights)])[0])
+        state["unit"] = math.sqrt(squares / part.param.size) or _UNIT_OF_ZEROS
     return state["unit"]
 
 
-def size(work: Work) -> Tensor:
-    return work.weights.detach().abs() + unit(work)
+def size(part: ParameterStep) -> Tensor:
+    return part.weights.detach().abs() + unit(part)
 
 
-def forget_descent(work: Work) -> None:
+def forget_descent(part: ParameterStep) -> None:
     for key in ("first", "second", "step", "descent_rate"):
-        work.slot.state.pop(key, None)
+        part.param.state.pop(key, None)

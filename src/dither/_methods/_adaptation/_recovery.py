@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dither._optim import Work
+from dither._optim import ParameterStep
 
 _STEPS_BETWEEN_SAVES = 50
 _MOST_IN_A_ROW = 30
@@ -15,7 +15,7 @@ _COOLING = 0.998
 
 
 class Recovery:
-    """The saved weights are in each slot's state, as "calm"."""
+    """The saved weights are in each parameter's state, as "calm"."""
 
     def __init__(self) -> None:
         self._since_save = 0
@@ -36,19 +36,19 @@ class Recovery:
         """Whether a bad gradient would be the chain's own doing, rather than a bad batch."""
         return self._heat > 0.25
 
-    def before_step(self, batch: list[Work], norms: list[float], buffers: Any) -> None:
+    def before_step(self, parts: list[ParameterStep], norms: list[float], buffers: Any) -> None:
         """`buffers` is a function that gives the model's, which a blow-up would spoil too."""
         due = self._since_save >= _STEPS_BETWEEN_SAVES
         saving = []
-        for work, norm in zip(batch, norms, strict=True):
-            state = work.slot.state
+        for part, norm in zip(parts, norms, strict=True):
+            state = part.param.state
             if due or "calm" not in state:
-                saving.append(work)
+                saving.append(part)
                 state["calm_norm"], state["peak_norm"] = max(state.get("peak_norm", 0.0), norm), 0.0
             state["peak_norm"] = max(state["peak_norm"], norm)
         if saving:
             torch._foreach_copy_(
-                [work.slot.buffer("calm") for work in saving], [work.weights for work in saving]
+                [part.param.buffer("calm") for part in saving], [part.weights for part in saving]
             )
         if due or not self._since_save:
             self._buffers = {name: value.clone() for name, value in buffers().items()}
@@ -56,18 +56,18 @@ class Recovery:
             self._since_save = self._in_a_row = 0
         self._since_save += 1
 
-    def after_leap(self, batch: list[Work], largest_norms: list[float]) -> None:
-        """A leap is watched as one long step, by the extremes of its steps."""
-        for work, norm in zip(batch, largest_norms, strict=True):
-            work.slot.state["peak_norm"] = max(work.slot.state["peak_norm"], norm)
+    def after_block(self, parts: list[ParameterStep], largest_norms: list[float]) -> None:
+        """A block is watched as one long step, by the extremes of its steps."""
+        for part, norm in zip(parts, largest_norms, strict=True):
+            part.param.state["peak_norm"] = max(part.param.state["peak_norm"], norm)
 
     def count(self, steps: int) -> None:
-        """Those of a calm leap, beyond the first."""
+        """Those of a calm block, beyond the first."""
         self._since_save += steps
 
     def culprit(
-        self, batch: list[Work], squares: list[float], temperature: float, *, settled: bool
-    ) -> Work | None:
+        self, parts: list[ParameterStep], squares: list[float], temperature: float, *, settled: bool
+    ) -> ParameterStep | None:
         """The tensor that has blown up in this step, if any, given the sums of its squared momenta.
 
         `temperature` is what one squared momentum should average.
@@ -76,25 +76,25 @@ class Recovery:
         temperature = self._temperature = max(temperature, _COOLING * self._temperature)
         # In equilibrium a sum is about T times the tensor's size; 1 on this scale is far beyond chance.
         heats = [
-            total / (temperature * (10 * work.slot.size + 200))
-            for work, total in zip(batch, squares, strict=True)
+            total / (temperature * (10 * part.param.size + 200))
+            for part, total in zip(parts, squares, strict=True)
         ]
         self._heat = max(heats, default=0.0)
-        for work, heat, total in zip(batch, heats, squares, strict=True):
-            state = work.slot.state
+        for part, heat, total in zip(parts, heats, squares, strict=True):
+            state = part.param.state
             # A chain that is still running downhill is hot too, but its gradient is falling.
             climbing = state["peak_norm"] > _GRADIENT_GROWTH * state["calm_norm"]
             if not heat < (1 if climbing else 100 if settled else 1e12):
-                return work
-            if settled and _simmers(work, total / temperature):
-                return work
+                return part
+            if settled and _runs_hot(part, total / temperature):
+                return part
         return None
 
-    def go_back(self, batch: list[Work], buffers: dict[str, Tensor], shrink: float) -> None:
-        for work in batch:
-            state = work.slot.state
+    def go_back(self, parts: list[ParameterStep], buffers: dict[str, Tensor], shrink: float) -> None:
+        for part in parts:
+            state = part.param.state
             if "calm" in state:
-                work.weights.copy_(state["calm"])
+                part.weights.copy_(state["calm"])
                 state["peak_norm"] = 0.0
             if "length" in state:
                 state["length"].mul_(shrink)
@@ -112,9 +112,9 @@ class Recovery:
         vars(self).update(state)
 
 
-def _simmers(work: Work, squares: float) -> bool:
+def _runs_hot(part: ParameterStep, squares: float) -> bool:
     """A loss whose gradient is bounded turns an unstable step into steady heat instead of a blow-up."""
-    state, size = work.slot.state, work.slot.size
+    state, size = part.param.state, part.param.size
     steeper = state["peak_norm"] > _SLOW_GRADIENT_GROWTH * state.setdefault(
         "settled_norm", state["calm_norm"]
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dither._kernels import Log
 from dither._methods._adaptation._trace import Trace, some_of_each
-from dither._optim import Work, as_taped, multiples
+from dither._optim import ParameterStep, as_taped, multiples
 
 
 class Thermometer:
@@ -23,18 +23,18 @@ class Thermometer:
     def read_at_most_every(self, steps: int) -> None:
         self._trace.stride = max(self._trace.stride, steps)
 
-    def before_step(self, batch: Sequence[Work], num_data: float, lengths: Sequence[float]) -> None:
+    def before_step(self, parts: Sequence[ParameterStep], num_data: float, lengths: Sequence[float]) -> None:
         """A tensor's step length sqrt(lr/N) is its entry in `lengths`, times any tuned lengths it has."""
         self._steps += 1
         phase = self._steps % self._trace.stride
         if phase == 0:
-            self._trace.record(batch, num_data)
+            self._trace.record(parts, num_data)
         if not 1 <= phase <= 3:
             return
         # The second difference of three gradients in a row has 6 times their noise and little else.
-        sampled = some_of_each([(work.gradient, work.slot.state.get("length")) for work in batch])
-        for work, length, (gradient, tuned) in zip(batch, lengths, sampled, strict=True):
-            name = work.slot.label
+        sampled = some_of_each([(part.gradient, part.param.state.get("length")) for part in parts])
+        for part, length, (gradient, tuned) in zip(parts, lengths, sampled, strict=True):
+            name = part.param.label
             if gradient is None or (phase > 1 and name not in self._curve):
                 self._curve.pop(name, None)
                 continue
@@ -48,20 +48,20 @@ class Thermometer:
                     kick *= tuned
                 _add(self._noise, name, float(kick.dot(kick)) * (length * num_data) ** 2 / 6, len(kick))
 
-    def after_step(self, work: Work, momentum_squares: float, steps: int = 1) -> None:
-        _add(self._kinetic, work.slot.label, momentum_squares, steps * work.slot.size)
+    def after_step(self, part: ParameterStep, momentum_squares: float, steps: int = 1) -> None:
+        _add(self._kinetic, part.param.label, momentum_squares, steps * part.param.size)
 
     def readings_in(self, steps: int) -> list[int]:
-        """The steps of a leap that `before_step` needs to see."""
+        """The steps of a block that `before_step` needs to see."""
         stride = self._trace.stride
         return sorted(step for phase in range(4) for step in multiples(stride, self._steps - phase, steps))
 
-    def replay(self, batch: list[Work], log: Log, num_data: float, lengths: np.ndarray) -> None:
-        """`before_step` for each step of a leap. `lengths` has an entry for each step."""
+    def replay(self, parts: list[ParameterStep], log: Log, num_data: float, lengths: np.ndarray) -> None:
+        """`before_step` for each step of a block. `lengths` has an entry for each step."""
         before = self._steps
         for step in self.readings_in(log.steps):
             self._steps = before + step
-            self.before_step(as_taped(batch, log, step), num_data, [float(lengths[step])] * len(batch))
+            self.before_step(as_taped(parts, log, step), num_data, [float(lengths[step])] * len(parts))
         self._steps = before + log.steps
 
     def readings(self, temperature: float, friction: float) -> dict[str, dict[str, float]]:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dither._kernels import pull, to_host
-from dither._optim import Work
+from dither._optim import ParameterStep
 
 _WEIGHTS_IN_ALL, _FEWEST_A_TENSOR = 1024, 8
 _MOST_RECORDS, _FEWEST_RECORDS = 512, 20
@@ -28,7 +28,7 @@ def some_of(values: Tensor, tensors: int) -> Tensor:
 
 
 def some_of_each(rows: Sequence[Sequence[Tensor | None]]) -> list[list[Any]]:
-    """On the host. A row has what goes with one tensor of the batch, such as its gradient."""
+    """On the host. A row has what goes with one tensor of the step, such as its gradient."""
     parts = iter(
         to_host([None if part is None else some_of(part, len(rows)) for row in rows for part in row])
     )
@@ -46,18 +46,18 @@ class Trace:
     def is_due(self, step: int) -> bool:
         return step % self.stride == 0
 
-    def record(self, batch: Sequence[Work], num_data: float, origin: str = "") -> None:
+    def record(self, parts: Sequence[ParameterStep], num_data: float, origin: str = "") -> None:
         """Notes w, less the state's tensor named `origin`, ∂U/∂w = N·u, and the prior's part in that."""
         positions, forces, pulls = [], [], []
         sampled = some_of_each(
-            [(work.weights, work.gradient, work.slot.state.get(origin), *work.prior[4:]) for work in batch]
+            [(part.weights, part.gradient, part.param.state.get(origin), *part.prior[4:]) for part in parts]
         )
-        for work, (weights, gradient, start, *tables) in zip(batch, sampled, strict=True):
-            force = pull(type(work.prior)(*work.prior[:4], *tables), weights)
+        for part, (weights, gradient, start, *tables) in zip(parts, sampled, strict=True):
+            force = pull(type(part.prior)(*part.prior[:4], *tables), weights)
             pulls.append(force)
             positions.append(weights if start is None else weights - start)
             forces.append(force if gradient is None else force.add(gradient, alpha=num_data))
-        sizes = {work.slot.label: len(force) for work, force in zip(batch, forces, strict=True)}
+        sizes = {part.param.label: len(force) for part, force in zip(parts, forces, strict=True)}
         if sizes != self._sizes:
             self._sizes, self._records = sizes, []
         if len(self._records) >= _MOST_RECORDS:

@@ -19,7 +19,7 @@ from dither import _updates
 from dither._kernels import Log, run, to_host
 from dither._methods._adaptation._descent import forget_descent, size, unit
 from dither._methods._adaptation._trace import some_of
-from dither._optim import Work, multiples, over_ranks
+from dither._optim import ParameterStep, multiples, over_ranks
 
 _FEWEST_STILL, _STILL_SHARE = 3, 0.15
 _FIRST_LENGTH = 1e-5  # as a share of a weight's size
@@ -64,51 +64,55 @@ class Tuner:
         self._primed = False
         self._moves = _FIRST_WINDOW  # how many of this window's steps move the weights
 
-    def begin(self, batch: list[Work], num_data: float) -> None:
-        """Gives a first, short length to any tensor without one."""
-        for work in batch:
-            if "length" not in work.slot.state:
-                length = _FIRST_LENGTH * size(work)
-                if "second" in work.slot.state:
-                    length = length.minimum(0.1 / (num_data * work.slot.state["second"].sqrt()))
-                work.slot.buffer("length").copy_(length)
-                forget_descent(work)
+    @property
+    def is_between_windows(self) -> bool:
+        return self._primed and self._steps > 1 and not self._products
 
-    def observe(self, batch: list[Work], num_data: float, temperature: float, *, last: bool) -> bool:
+    def begin(self, parts: list[ParameterStep], num_data: float) -> None:
+        """Gives a first, short length to any tensor without one."""
+        for part in parts:
+            if "length" not in part.param.state:
+                length = _FIRST_LENGTH * size(part)
+                if "second" in part.param.state:
+                    length = length.minimum(0.1 / (num_data * part.param.state["second"].sqrt()))
+                part.param.buffer("length").copy_(length)
+                forget_descent(part)
+
+    def observe(self, parts: list[ParameterStep], num_data: float, temperature: float, *, last: bool) -> bool:
         """Call it before each step of the adaptation. It says whether the weights should move in this one."""
-        weights = sum(work.slot.size for work in batch)
+        weights = sum(part.param.size for part in parts)
         # A tensor that has joined or left spoils the window.
         self._primed &= weights == self._weights
         self._weights = weights
-        product = sum(over_ranks(batch, run(self.measurements(batch, num_data), fused=self._fused)))
+        product = sum(over_ranks(parts, run(self.measurements(parts, num_data), fused=self._fused)))
         self._steps += 1
         if self._primed:
             self._products.append(product)
             if self._tunes_friction and self._steps % _STEPS_BETWEEN_VISITS == 0:
-                self._visited.append(_some(batch, [work.weights for work in batch]))
+                self._visited.append(_some(parts, [part.weights for part in parts]))
         else:
-            self._clear(batch)
+            self._clear(parts)
         self._primed = True
         if len(self._products) == self._moves:
             with one_thread():
-                for work, total in zip(batch, _sums_of_squares(batch), strict=True):
-                    work.slot.state["moving_squares"] = total
+                for part, total in zip(parts, _sums_of_squares(parts), strict=True):
+                    part.param.state["moving_squares"] = total
         if len(self._products) >= self._window():
             with one_thread():
-                self._note_noise(batch, temperature)
+                self._note_noise(parts, temperature)
                 if len(self._visited) >= _FEWEST_VISITS:
-                    self._adapt_friction(batch, temperature)
-                self._adapt(batch, temperature)
+                    self._adapt_friction(parts, temperature)
+                self._adapt(parts, temperature)
             self._moves = max(_FIRST_WINDOW, int(_WINDOW_SHARE * self._steps))
         if last:
-            for work in batch:
+            for part in parts:
                 for key in _SCRATCH:
-                    del work.slot.state[key]
+                    del part.param.state[key]
         return len(self._products) < self._moves
 
-    def measurements(self, batch: list[Work], num_data: float) -> list[_updates.TunerProbe]:
+    def measurements(self, parts: list[ParameterStep], num_data: float) -> list[_updates.TunerProbe]:
         previous = self._products[-1] if self._products else 0.0
-        return [self._update(work, num_data, previous, self._weights) for work in batch]
+        return [self._update(part, num_data, previous, self._weights) for part in parts]
 
     def quiet_steps(self) -> tuple[int, bool]:
         """How many steps from now need only `measurements`, and whether the weights move in them."""
@@ -118,13 +122,13 @@ class Tuner:
     def visits_in(self, steps: int) -> range:
         return multiples(_STEPS_BETWEEN_VISITS, self._steps, steps * self._tunes_friction)
 
-    def observe_leap(self, batch: list[Work], log: Log) -> None:
+    def observe_block(self, parts: list[ParameterStep], log: Log) -> None:
         """After quiet steps, whose first updates were the `measurements`."""
         if places := [log.places[step] for step in self.visits_in(log.steps)]:
-            sizes = [work.weights.numel() for work in batch]
-            columns = _some(batch, list(torch.arange(sum(sizes)).split(sizes))).long().numpy()
+            sizes = [part.weights.numel() for part in parts]
+            columns = _some(parts, list(torch.arange(sum(sizes)).split(sizes))).long().numpy()
             self._visited += torch.from_numpy(log.tape[places, 0][:, columns].astype(np.float64)).unbind()
-        self._products += log.sums[:, : len(batch)].sum(1).tolist()
+        self._products += log.sums[:, : len(parts)].sum(1).tolist()
         self._steps += log.steps
 
     def restart_window(self) -> None:
@@ -152,64 +156,66 @@ class Tuner:
     def _window(self) -> int:
         return self._moves + math.ceil(max(_FEWEST_STILL, _STILL_SHARE * self._moves))
 
-    def _update(self, work: Work, num_data: float, previous: float, weights: int) -> _updates.TunerProbe:
-        slot = work.slot
+    def _update(
+        self, part: ParameterStep, num_data: float, previous: float, weights: int
+    ) -> _updates.TunerProbe:
+        param = part.param
         return _updates.TunerProbe(
-            weights=work.weights,
-            gradient=work.gradient,
-            length=slot.state["length"],
-            prior=work.prior,
+            weights=part.weights,
+            gradient=part.gradient,
+            length=param.state["length"],
+            prior=part.prior,
             prior_scale=1 / num_data,
-            last_drift=slot.buffer("last_drift"),
-            last_change=slot.buffer("last_change"),
-            squares=slot.buffer("squares"),
-            probe=slot.buffer("probe", weights**-0.5),
-            next_probe=slot.buffer("next_probe"),
+            last_drift=param.buffer("last_drift"),
+            last_change=param.buffer("last_change"),
+            squares=param.buffer("squares"),
+            probe=param.buffer("probe", weights**-0.5),
+            next_probe=param.buffer("next_probe"),
             last_product=previous,
         )
 
-    def _clear(self, batch: list[Work]) -> None:
+    def _clear(self, parts: list[ParameterStep]) -> None:
         self._products, self._visited = [], []
-        for work in batch:
+        for part in parts:
             for key in ("last_change", "squares", "next_probe"):
-                work.slot.state[key].zero_()
+                part.param.state[key].zero_()
 
-    def _adapt(self, batch: list[Work], temperature: float) -> None:
-        squares = [work.slot.state["squares"] / len(self._products) for work in batch]
-        seen = sum(over_ranks(batch, [float(square.count_nonzero()) for square in squares]))
-        typical = sum(over_ranks(batch, [float(square.sum()) for square in squares])) / max(seen, 1)
+    def _adapt(self, parts: list[ParameterStep], temperature: float) -> None:
+        squares = [part.param.state["squares"] / len(self._products) for part in parts]
+        seen = sum(over_ranks(parts, [float(square.count_nonzero()) for square in squares]))
+        typical = sum(over_ranks(parts, [float(square.sum()) for square in squares])) / max(seen, 1)
         if math.isfinite(typical):
             wanted = typical / max(self._excess(typical) / temperature, 1e-30)
-            layered = sum(work.slot.is_matrix for work in batch) > 1
-            first_matrix = next((work for work in batch if work.slot.is_matrix), None)
-            for work, square in zip(batch, squares, strict=True):
-                length = work.slot.state["length"]
+            layered = sum(part.param.is_matrix for part in parts) > 1
+            first_matrix = next((part for part in parts if part.param.is_matrix), None)
+            for part, square in zip(parts, squares, strict=True):
+                length = part.param.state["length"]
                 # z² goes with h⁴ under curvature and h² under noise, so a fourth root never overshoots.
                 adapted = length * (wanted / square).pow(0.25).clamp(max=_MOST_GROWTH)
-                blind = (_MOST_GROWTH * length).minimum(length.maximum(_LONGEST_BLIND_LENGTH * size(work)))
+                blind = (_MOST_GROWTH * length).minimum(length.maximum(_LONGEST_BLIND_LENGTH * size(part)))
                 length.copy_(torch.where(square > 0, adapted, blind))
                 if layered:
-                    _pool(whole := work.slot.whole(length), by_column=work is first_matrix)
-                    if work.slot.is_shard:
-                        length.copy_(work.slot.take(whole))
-                    length.clamp_(max=self._pace.longest_step * unit(work))
-                    if work.slot.is_matrix:
-                        length.clamp_(max=_LONGEST_TURN * _typical(work, by_column=work is first_matrix))
-            self._turn_probe(batch)
-        self._clear(batch)
+                    _pool(whole := part.param.whole(length), by_column=part is first_matrix)
+                    if part.param.is_shard:
+                        length.copy_(part.param.take(whole))
+                    length.clamp_(max=self._pace.longest_step * unit(part))
+                    if part.param.is_matrix:
+                        length.clamp_(max=_LONGEST_TURN * _typical(part, by_column=part is first_matrix))
+            self._turn_probe(parts)
+        self._clear(parts)
 
-    def _note_noise(self, batch: list[Work], temperature: float) -> None:
+    def _note_noise(self, parts: list[ParameterStep], temperature: float) -> None:
         """For `diagnose`: each tensor's gradient noise over its injected noise, from the still steps."""
         injected = 4 * self.friction * temperature * (len(self._products) - self._moves)
-        for work, total in zip(batch, _sums_of_squares(batch), strict=True):
-            state = work.slot.state
+        for part, total in zip(parts, _sums_of_squares(parts), strict=True):
+            state = part.param.state
             still = max(total - state.pop("moving_squares"), 0.0)
-            state["gradient_noise"] = still / work.slot.size / injected
+            state["gradient_noise"] = still / part.param.size / injected
 
-    def _adapt_friction(self, batch: list[Work], temperature: float) -> None:
+    def _adapt_friction(self, parts: list[ParameterStep], temperature: float) -> None:
         """Damps the widest direction about critically. Its frequency is a step's length over its width."""
-        seen = torch.stack([*self._visited, _some(batch, [work.slot.state["length"] for work in batch])])
-        if (sharding := batch[0].slot.sharding) is not None:
+        seen = torch.stack([*self._visited, _some(parts, [part.param.state["length"] for part in parts])])
+        if (sharding := parts[0].param.sharding) is not None:
             seen = torch.cat(sharding.ranks.each(seen), dim=1)
         widths = seen[:-1].std(0) / seen[-1]
         if (widest := float(widths.quantile(0.95)) / math.sqrt(temperature)) > 0:
@@ -219,8 +225,8 @@ class Tuner:
     def _excess(self, typical: float) -> float:
         """Var(z) over what is allowed, by whichever bound is the tightest."""
         moving, still = (
-            sum(p * p for p in part) / len(part)
-            for part in (self._products[: self._moves], self._products[self._moves :])
+            sum(p * p for p in phase) / len(phase)
+            for phase in (self._products[: self._moves], self._products[self._moves :])
         )
         # Until the probe has found the largest direction, the average over weights is the better guess.
         largest = max(moving, still, typical)
@@ -235,12 +241,12 @@ class Tuner:
         )
         return max(by_noise, (1 - noise_share) * by_curvature)
 
-    def _turn_probe(self, batch: list[Work]) -> None:
-        states = [work.slot.state for work in batch]
-        if 0 < (norm := _norm(batch, "next_probe")) < math.inf:
+    def _turn_probe(self, parts: list[ParameterStep]) -> None:
+        states = [part.param.state for part in parts]
+        if 0 < (norm := _norm(parts, "next_probe")) < math.inf:
             for state in states:
                 state["probe"].add_(state["next_probe"] / norm)
-            norm = _norm(batch, "probe")
+            norm = _norm(parts, "probe")
             for state in states:
                 state["probe"].div_(norm)
 
@@ -258,29 +264,29 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _some(batch: list[Work], tensors: list[Tensor]) -> Tensor:
+def _some(parts: list[ParameterStep], tensors: list[Tensor]) -> Tensor:
     """Of this rank's part of each tensor. One that is not sharded is left to rank 0."""
-    sharding = batch[0].slot.sharding
-    parts = [
-        some_of(tensor.detach(), len(batch))
-        for work, tensor in zip(batch, tensors, strict=True)
-        if tensor.numel() and (work.slot.is_shard or sharding is None or not sharding.ranks.own)
+    sharding = parts[0].param.sharding
+    some = [
+        some_of(tensor.detach(), len(parts))
+        for part, tensor in zip(parts, tensors, strict=True)
+        if tensor.numel() and (part.param.is_shard or sharding is None or not sharding.ranks.own)
     ]
-    return torch.cat(to_host(parts)).double() if parts else torch.empty(0, dtype=torch.float64, device="cpu")
+    return torch.cat(to_host(some)).double() if some else torch.empty(0, dtype=torch.float64, device="cpu")
 
 
-def _sums_of_squares(batch: list[Work]) -> list[float]:
-    return over_ranks(batch, [float(work.slot.state["squares"].sum()) for work in batch])
+def _sums_of_squares(parts: list[ParameterStep]) -> list[float]:
+    return over_ranks(parts, [float(part.param.state["squares"].sum()) for part in parts])
 
 
-def _norm(batch: list[Work], key: str) -> float:
-    return math.hypot(*(work.slot.norm(work.slot.state[key]) for work in batch))
+def _norm(parts: list[ParameterStep], key: str) -> float:
+    return math.hypot(*(part.param.norm(part.param.state[key]) for part in parts))
 
 
-def _typical(work: Work, *, by_column: bool) -> Tensor:
+def _typical(part: ParameterStep, *, by_column: bool) -> Tensor:
     """The size of the weights now, or at the start if that is more."""
-    squares = work.slot.whole(work.weights).detach().square()
-    return (squares.mean(0) if by_column else squares.mean()).sqrt().clamp(min=unit(work))
+    squares = part.param.whole(part.weights).detach().square()
+    return (squares.mean(0) if by_column else squares.mean()).sqrt().clamp(min=unit(part))
 
 
 def _pool(length: Tensor, *, by_column: bool) -> None:

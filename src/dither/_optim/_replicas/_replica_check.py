@@ -1,17 +1,15 @@
 """Compares an optimizer across the ranks that train one model, and makes it rank 0's where that is sound."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dither._distributed import Ranks, differences
-from dither._optim._parameter_state import Slot
+from dither._optim._method import Method
+from dither._optim._parameter_state import ParameterState, take_first
 from dither.errors import InputError, StateError
-
-if TYPE_CHECKING:
-    from dither._optim._optimizer import PosteriorOptimizer
 
 # Processors of different kinds round differently. This is as a share of a tensor's largest weight.
 _ROUNDING = 1e-5
@@ -29,34 +27,39 @@ def digests(tensors: Iterable[Tensor]) -> list[int]:
     return torch.stack([one.to(sums[0].device) for one in sums]).tolist() if sums else []
 
 
+def noise_position(method: Method) -> tuple[int, ...]:
+    """Replicas with the same one get the same noise."""
+    return (method.stepper.key, method.swap.tick) if method.swap else (method.stepper.key,)
+
+
 @torch.no_grad()
-def meet(optimizer: "PosteriorOptimizer", ranks: Ranks) -> None:
+def meet(method: Method, ranks: Ranks) -> None:
     """Before replicas train together: as DDP does with the weights, rank 0's seed and state win."""
-    optimizer._settle()
-    views = ranks.each((_settings(optimizer), optimizer._noise_position(), _states(optimizer._slots)))
+    method.settle()
+    views = ranks.each((_settings(method), noise_position(method), _states(method.trained.params)))
     if found := differences([settings for settings, _, _ in views], _UNSHOWN):
         raise InputError(
             f"Every rank must build the same optimizer, but {found}. num_data counts the rows of all ranks "
             "together, and a checkpoint must be loaded on every rank."
         )
     if any(view != views[0] for view in views):
-        take_first(_unlike(optimizer._slots, [states for _, _, states in views]), ranks)
-        _take_own_state(optimizer, ranks)
+        take_first(_unlike(method.trained.params, [states for _, _, states in views]), ranks)
+        _take_own_state(method, ranks)
 
 
 @torch.no_grad()
-def audit(optimizer: "PosteriorOptimizer", ranks: Ranks) -> None:
+def audit(method: Method, ranks: Ranks) -> None:
     """After a step: raises on every rank if they have drifted apart by more than rounding."""
-    slots = [slot for slot in optimizer._slots if not slot.is_shard]
-    if slots:
-        optimizer._settle()
-    gradients = digests(slot.parameter.grad for slot in slots if slot.parameter.grad is not None)
-    exact = _settings(optimizer) | {"noise": optimizer._noise_position(), "gradients": gradients}
-    views = ranks.each((exact, _states(slots)))
+    params = [param for param in method.trained.params if not param.is_shard]
+    if params:
+        method.settle()
+    gradients = digests(param.tensor.grad for param in params if param.tensor.grad is not None)
+    exact = _settings(method) | {"noise": noise_position(method), "gradients": gradients}
+    views = ranks.each((exact, _states(params)))
     found = differences([exact for exact, _ in views], _UNSHOWN)
-    if not found and (unlike := _unlike(slots, [states for _, states in views])):
-        first = ranks.sent_by(0, [_position(slot) for slot in unlike])
-        far = [slot.label for slot, theirs in zip(unlike, first, strict=True) if _is_far(slot, theirs)]
+    if not found and (unlike := _unlike(params, [states for _, states in views])):
+        first = ranks.sent_by(0, [_position(param) for param in unlike])
+        far = [param.label for param, theirs in zip(unlike, first, strict=True) if _is_far(param, theirs)]
         found = "; ".join(
             f"{labels[0]!r} on rank {rank} is not rank 0's"
             for rank, labels in enumerate(ranks.each(far))
@@ -64,68 +67,60 @@ def audit(optimizer: "PosteriorOptimizer", ranks: Ranks) -> None:
         )
         if not found:
             take_first(unlike, ranks)
-            if optimizer._sharding is None:
-                _take_own_state(optimizer, ranks)
+            if method.trained.sharding is None:
+                _take_own_state(method, ranks)
     if found:
         raise StateError(
-            f"The ranks have drifted apart by step {optimizer.steps}: {found}. Every rank must take every "
-            "step, and make the same changes to the weights and to the optimizer. DDP does not average the "
-            "gradient of a parameter that was frozen when it wrapped the model."
+            f"The ranks have drifted apart by step {method.stepper.steps}: {found}. Every rank must "
+            "take every step, and make the same changes to the weights and to the optimizer. DDP does not "
+            "average the gradient of a parameter that was frozen when it wrapped the model."
         )
 
 
-@torch.no_grad()
-def take_first(slots: list[Slot], ranks: Ranks) -> None:
-    """Rank 0's weights and state, a tensor at a time to bound the memory."""
-    for slot in slots:
-        weights, state = ranks.sent_by(0, (slot.parameter.detach().clone(), slot.state))
-        if ranks.own:
-            slot.parameter.copy_(weights)
-            slot.load(state)
-            slot.weights()
-    torch.clear_autocast_cache()
-
-
-def _take_own_state(optimizer: "PosteriorOptimizer", ranks: Ranks) -> None:
-    own = ranks.sent_by(0, optimizer._own_state())
+def _take_own_state(method: Method, ranks: Ranks) -> None:
+    own = ranks.sent_by(0, method.state())
     if ranks.own:
-        optimizer._load_own_state(own)
+        method.load(own)
 
 
-def _settings(optimizer: "PosteriorOptimizer") -> dict[str, Any]:
-    given = {name: value for name, value in optimizer._settings().items() if name not in _LEARNED}
+def _settings(method: Method) -> dict[str, Any]:
+    given = {name: value for name, value in method.settings().items() if name not in _LEARNED}
     return given | {
-        "lr": [float(group["lr"]) for group in optimizer.param_groups],
-        "parameters": [(slot.name, slot.group, tuple(slot.parameter.shape)) for slot in optimizer._slots],
+        "lr": [float(group["lr"]) for group in method.trained.groups],
+        "parameters": [
+            (param.name, param.group, tuple(param.tensor.shape)) for param in method.trained.params
+        ],
     }
 
 
-def _states(slots: list[Slot]) -> list[Any]:
-    """A digest of each slot's weights and state."""
+def _states(params: list[ParameterState]) -> list[Any]:
+    """A digest of each parameter's weights and state."""
     tensors = [
-        [slot.parameter, *(value for _, value in sorted(slot.state.items()) if isinstance(value, Tensor))]
-        for slot in slots
+        [param.tensor, *(value for _, value in sorted(param.state.items()) if isinstance(value, Tensor))]
+        for param in params
     ]
     sums = iter(digests(tensor for own in tensors for tensor in own))
     return [
-        ([next(sums) for _ in own], {k: v for k, v in slot.state.items() if not isinstance(v, Tensor)})
-        for slot, own in zip(slots, tensors, strict=True)
+        ([next(sums) for _ in own], {k: v for k, v in param.state.items() if not isinstance(v, Tensor)})
+        for param, own in zip(params, tensors, strict=True)
     ]
 
 
-def _unlike(slots: list[Slot], states: list[list[Any]]) -> list[Slot]:
-    return [slot for slot, *each in zip(slots, *states, strict=True) if any(one != each[0] for one in each)]
-
-
-def _position(slot: Slot) -> list[Tensor]:
+def _unlike(params: list[ParameterState], states: list[list[Any]]) -> list[ParameterState]:
     return [
-        slot.weights().detach(),
-        *(slot.state[key] for key in ("rho", "prior_center") if key in slot.state),
+        param for param, *each in zip(params, *states, strict=True) if any(one != each[0] for one in each)
     ]
 
 
-def _is_far(slot: Slot, first: list[Tensor]) -> bool:
+def _position(param: ParameterState) -> list[Tensor]:
+    return [
+        param.weights().detach(),
+        *(param.state[key] for key in ("rho", "prior_center") if key in param.state),
+    ]
+
+
+def _is_far(param: ParameterState, first: list[Tensor]) -> bool:
     return any(
         ours.numel() and not (ours.cpu() - theirs).abs().max() <= _ROUNDING * theirs.abs().max()
-        for ours, theirs in zip(_position(slot), first, strict=True)
+        for ours, theirs in zip(_position(param), first, strict=True)
     )

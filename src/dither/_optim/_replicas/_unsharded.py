@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from dither._distributed import Sharding
 from dither._model import Values
-from dither._optim._parameter_state import Slot
+from dither._optim._parameter_state import ParameterState
 from dither._posterior import Draws, MeanField
 
 # Where the hooks and marks that a plain copy must not inherit were defined.
-_FOREIGN = ("torch.distributed.", "dither._optim._hooks")
+_FOREIGN = ("torch.distributed.", "dither._model._hooks")
 _MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "__getstate__")
 
 
 def whole_component(
-    component: Draws | MeanField, slots: list[Slot], keep: Callable[[Values], Values]
+    component: Draws | MeanField, params: list[ParameterState], keep: Callable[[Values], Values]
 ) -> Draws | MeanField:
     """On the CPU, since the model may not fit on one device. `keep` stores a whole draw."""
-    by_name = {slot.name: slot for slot in slots}
+    by_name = {param.name: param for param in params}
 
     def whole(values: Values) -> Values:
         return {

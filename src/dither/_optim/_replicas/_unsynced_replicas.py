@@ -9,14 +9,14 @@ import warnings
 import torch
 from torch import distributed as dist
 
-from dither._optim._parameter_state import Slot
+from dither._optim._parameter_state import ParameterState
 from dither._optim._replicas._replica_check import digests
 from dither.errors import DitherWarning
 
 
-def warn_if_strayed(slots: list[Slot], step: int, noise: tuple[int, ...]) -> bool:
+def warn_if_unsynced(params: list[ParameterState], step: int, noise: tuple[int, ...]) -> bool:
     """`noise` names the draw, which the parameters may no longer show."""
-    used = [slot.parameter for slot in slots if slot.parameter.grad is not None]
+    used = [param.tensor for param in params if param.tensor.grad is not None]
     gradients = digests(parameter.grad for parameter in used if parameter.grad is not None)
     if not any(gradients):
         return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dither._optim._hooks import outside_compilation
+from dither._model import outside_compilation
 
 
 class Pass:

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from dither import _updates
 from dither._kernels import run
-from dither._optim._blocks import Ahead
-from dither._optim._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
-from dither._optim._parameter_state import Slot, announce, stand_down, stand_in
+from dither._model import Hook, ModeWatch, PlainCopies, outside_compilation
+from dither._optim._blocks import Offsets
+from dither._optim._parameter_state import ParameterState, announce, free_padding, pin_padding
 from dither._optim._swap._early_reads import EarlyReads
 from dither._optim._swap._holder import Holder
 from dither._optim._swap._passes import Passes, backward_id
@@ -34,14 +34,14 @@ def release_holders(parameters: Iterable[Tensor]) -> None:
     wanted = {id(parameter) for parameter in parameters}
     # keyrefs() is a snapshot, so another thread may build an optimizer meanwhile.
     for reference in _attached.keyrefs():
-        if (swap := reference()) is not None and any(id(slot.parameter) in wanted for slot in swap.slots):
+        if (swap := reference()) is not None and any(id(param.tensor) in wanted for param in swap.params):
             swap.release()
 
 
 class WeightSwap:
     def __init__(self, model: nn.Module, family: Family, *, fused: bool) -> None:
         self.model, self.family, self._fused = model, family, fused
-        self.slots: list[Slot] = []
+        self.params: list[ParameterState] = []
         self.key = self.tick = 0
         self.detours = 0  # ticks since the last step that were spent on draws for looking at
         self.drawn = False
@@ -72,11 +72,13 @@ class WeightSwap:
         """Whether it shows one between passes too."""
         return self.in_place and self.model.training if self.override is None else self.override
 
-    def noise(self, slot: Slot, weights: Tensor, ahead: Ahead) -> _updates.Noise:
-        return self.family.noise(weights, self.key, slot.index, self.tick + ahead)
+    def noise(self, param: ParameterState, weights: Tensor, offsets: Offsets) -> _updates.Noise:
+        return self.family.noise(weights, self.key, param.index, self.tick + offsets)
 
-    def draw_update(self, slot: Slot, weights: Tensor, ahead: int = 0) -> _updates.Draw:
-        return _updates.Draw(weights, slot.state["mean"], slot.state["rho"], self.noise(slot, weights, ahead))
+    def draw_update(self, param: ParameterState, weights: Tensor, offsets: int = 0) -> _updates.Draw:
+        return _updates.Draw(
+            weights, param.state["mean"], param.state["rho"], self.noise(param, weights, offsets)
+        )
 
     def settle(self) -> None:
         """Shows what is due now."""
@@ -112,7 +114,7 @@ class WeightSwap:
         """Brings the state's mean up to date."""
         for holder in self._holders:
             if self.drawn or self.released:
-                holder.slot.weights()
+                holder.param.weights()
             else:
                 holder.read_mean(share=not self.in_place)
 
@@ -121,16 +123,17 @@ class WeightSwap:
         self.hold_mean()
         self.read_mean()
         for holder in self._holders:
-            if (master := holder.slot.state.get("master")) is not None:
-                master.copy_(holder.slot.state["mean"])
+            if (master := holder.param.state.get("master")) is not None:
+                master.copy_(holder.param.state["mean"])
             holder.version = None
 
     def stay_in_place(self) -> None:
         self.hold_mean()
         self.in_place, self._in_place_for_now = True, False
 
-    def before_step(self) -> dict[Slot, Tensor]:
+    def before_step(self) -> dict[ParameterState, Tensor]:
         """Shows the draw at which the gradient was taken, unless it can give it as it lies in the buffers."""
+        self._check_drawn()
         self._passes.end_all()
         if not self.in_place:
             self._check_reads()
@@ -139,7 +142,7 @@ class WeightSwap:
             self.in_place = self._in_place_for_now = False
         at_rest = self.gradient_was_drawn and not (self.drawn or self.keeps_draw or self.released)
         if at_rest and all(holder.is_laid_out and not holder.is_touched for holder in self._holders):
-            return {holder.slot: holder.draw for holder in self._holders}
+            return {holder.param: holder.draw for holder in self._holders}
         self.hold_draw()
         return {}
 
@@ -160,6 +163,29 @@ class WeightSwap:
         finally:
             self.detours += moves and self.tick == tick and self.gradient_was_drawn is None
 
+    @contextlib.contextmanager
+    def holding(self, *, draw: bool) -> Iterator[None]:
+        outer, self.override = self.override, draw
+        self.blocks += 1
+        try:
+            self.settle()
+            yield
+        except BaseException:
+            self.hold_mean()
+            raise
+        finally:
+            self.override = outer
+            self.blocks -= 1
+        self.settle()
+
+    def state(self) -> dict[str, Any]:
+        self.read_mean()
+        return {"tick": self.tick, "detours": self.detours}
+
+    def load(self, own: dict[str, Any]) -> None:
+        self.move_on()
+        self.key, self.tick, self.detours = own["key"], own["tick"], own["detours"]
+
     def undo_detours(self) -> None:
         """Replicas must train on one draw, though only one of them may have looked at others."""
         if self.detours:
@@ -168,26 +194,26 @@ class WeightSwap:
 
     def note_step(self) -> None:
         """After a kernel has used the draw up. It has written the next one if `keeps_draw`."""
-        stand_down(self.slots)
+        pin_padding(self.params)
         if self.calls is not None:
             self.calls.keep_pending()
         self._advance(1)
         self.detours, self._moved, self._steps = 0, self.drawn, self._steps + 1
         if self.keeps_draw:
-            for slot in self.slots:
-                slot.write()
+            for param in self.params:
+                param.write()
         elif self.drawn:
             self._show_mean(self._holders)
-        announce(self.slots)
+        announce(self.params)
         if self.drawn:
             self._note_versions()
 
-    def add(self, slots: list[Slot]) -> None:
+    def add(self, params: list[ParameterState]) -> None:
         self._check_attached()
         self.hold_mean()
         self._detach()
-        self.slots += slots
-        self._holders += map(Holder, slots)
+        self.params += params
+        self._holders += map(Holder, params)
         for holder in self._holders:
             holder.version = None
         self._attach()
@@ -208,7 +234,7 @@ class WeightSwap:
     def _show(self, *, draw: bool) -> None:
         if draw == self.drawn or self.released:
             return
-        if self.slots and (sharding := self.slots[0].sharding) is not None:
+        if self.params and (sharding := self.params[0].sharding) is not None:
             sharding.check_between_passes()
         (self.hold_draw if draw else self.hold_mean)()
 
@@ -230,25 +256,25 @@ class WeightSwap:
             self._show_mean(shown)
             raise
         for holder in due:
-            holder.slot.write()
-        announce([holder.slot for holder in shown if not holder.points_away])
+            holder.param.write()
+        announce([holder.param for holder in shown if not holder.points_away])
         self._note_versions()
 
     def _draw_into(self, holders: list[Holder]) -> None:
-        stand_in(holder.slot for holder in holders)
+        free_padding(holder.param for holder in holders)
         try:
-            run([self.draw_update(holder.slot, holder.draw) for holder in holders], fused=self._fused)
+            run([self.draw_update(holder.param, holder.draw) for holder in holders], fused=self._fused)
         finally:
-            stand_down(self.slots)
+            pin_padding(self.params)
 
     def _show_mean(self, holders: list[Holder]) -> None:
         self.drawn, moved, self._moved = False, self._moved, False
         with torch.inference_mode(False), torch._C._DisableFuncTorch():
-            announce([holder.slot for holder in holders if holder.show_mean(moved=moved)])
+            announce([holder.param for holder in holders if holder.show_mean(moved=moved)])
 
     def _note_versions(self) -> None:
         for holder in self._holders:
-            holder.version = holder.slot.parameter._version
+            holder.version = holder.param.tensor._version
 
     def _advance(self, ticks: int) -> None:
         self._passes.forget()
@@ -262,7 +288,7 @@ class WeightSwap:
 
     def _outdate_graphs(self) -> None:
         """Has autograd refuse the graphs made so far, which would now read other weights than they saw."""
-        torch.autograd.graph.increment_version([slot.parameter for slot in self.slots])
+        torch.autograd.graph.increment_version([param.tensor for param in self.params])
         self._mean_in_a_graph = False
 
     def _before_call(self, module: nn.Module, positional: Any, named: Any) -> None:
@@ -303,7 +329,7 @@ class WeightSwap:
 
     def _leave(self, outputs: Any) -> None:
         # A swap makes FSDP gather the weights again, so all ranks must swap alike, and seldom.
-        self._passes.leave(outputs, follow=not (self.slots and self.slots[0].sharding))
+        self._passes.leave(outputs, follow=not (self.params and self.params[0].sharding))
 
     def _before_backward(self, first_node: int, is_first_call: bool) -> None:
         self._show(draw=True)
@@ -316,7 +342,7 @@ class WeightSwap:
         """Weights that are read unannounced must show the draw all through training."""
         reads = self._reads
         reads.reset()
-        if reads.early and (early := [slot for slot in self.slots if id(slot.parameter) in reads.early]):
+        if reads.early and (early := [param for param in self.params if id(param.tensor) in reads.early]):
             self.stay_in_place()
             warnings.warn(
                 f"The loss reads {early[0].label!r} before it calls any module, so from now on the model "
@@ -330,7 +356,7 @@ class WeightSwap:
         # An assigned gradient may come from other tensors that share the parameters' memory.
         is_assigned = self.gradient_was_drawn is None and not self.keeps_draw
         if is_assigned and not (
-            self._differentiated and any(id(slot.parameter) in reads.reached for slot in self.slots)
+            self._differentiated and any(id(param.tensor) in reads.reached for param in self.params)
         ):
             self.stay_in_place()
             self._in_place_for_now = True
@@ -348,6 +374,21 @@ class WeightSwap:
         elif self._reads.early:
             self.settle()
 
+    def _check_drawn(self) -> None:
+        from_draw = self.last_saw_draw if self.gradient_was_drawn is None else self.gradient_was_drawn
+        if self.params and not (from_draw or self.released):
+            if self.override is False:
+                cause = "the forward pass ran inside optimizer.mean()"
+            elif self.model.training:
+                cause = "it was computed in eval mode, or without calling the module"
+            else:
+                cause = "the model is in eval mode, as pretrained models are when loaded"
+            raise StateError(
+                f"This gradient was taken at the mean, not at a draw, which would inflate the spread: "
+                f"{cause}. Call model.train(), or run the forward and backward passes inside "
+                "`with optimizer.sampled():`."
+            )
+
     def _check_attached(self) -> None:
         if self.released:
             raise StateError(
@@ -361,13 +402,13 @@ class WeightSwap:
                 self._passes.forget()
                 self._show_mean(self._holders)
                 raise StateError(
-                    f"{holder.slot.label!r} was written to while it held a draw, so the change cannot reach "
+                    f"{holder.param.label!r} was written to while it held a draw, so the change cannot reach "
                     "the posterior. The mean has been put back. Edit weights after step() or inside `with "
                     "optimizer.mean():`, and give each parameter to one optimizer only."
                 )
 
     def _attach(self) -> None:
-        random = {id(slot.parameter) for slot in self.slots}
+        random = {id(param.tensor) for param in self.params}
         # Every module above a random tensor: `model.forward(x)` and `model.net(x)` skip the root's hook.
         for module in self.model.modules():
             if not any(id(parameter) in random for parameter in module.parameters()):
@@ -390,9 +431,9 @@ class WeightSwap:
         # Weakly, since the garbage collector cannot see a cycle that runs through a tensor's hook.
         note_gradient = functools.partial(_note_gradient, weakref.ref(self))
         self._gradient_hooks = [
-            slot.parameter.register_post_accumulate_grad_hook(note_gradient)
-            for slot in self.slots
-            if slot.parameter.requires_grad
+            param.tensor.register_post_accumulate_grad_hook(note_gradient)
+            for param in self.params
+            if param.tensor.requires_grad
         ]
         _attached[self] = None
 
@@ -410,15 +451,15 @@ class WeightSwap:
         if not self.drawn:
             return
         self._check_untouched()
-        slots = {id(slot.parameter): slot for slot in self.slots}
+        params = {id(param.tensor): param for param in self.params}
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            if id(parameter) not in slots or prefix + name not in state_dict:
+            if id(parameter) not in params or prefix + name not in state_dict:
                 continue
             if state_dict[prefix + name] is parameter:  # keep_vars=True asks for the parameter itself
                 self.hold_mean()
                 return
-            slot = slots[id(parameter)]
-            state_dict[prefix + name] = slot.like_parameter(slot.state["mean"])
+            param = params[id(parameter)]
+            state_dict[prefix + name] = param.like_parameter(param.state["mean"])
 
     def __getstate__(self) -> dict[str, Any]:
         unattached: dict[str, Any] = {"_modules": [], "_gradient_hooks": [], "_passes": None}

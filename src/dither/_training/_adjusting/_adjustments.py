@@ -23,6 +23,7 @@ from dither._training._problem import Problem
 from dither._training._run import SCATTER_AROUND_TRAINED_WEIGHTS
 from dither._training._standardising import Standardiser, folded
 from dither._training._start import working_copy
+from dither._traits import Traits
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Adjustments:
             planner(source, epochs=self.epochs, **given) if self.epochs and plan.has_default_length else plan
         )
 
-    def of_problem(self, problem: Problem, method: str) -> Problem:
+    def of_problem(self, problem: Problem, traits: Traits) -> Problem:
         """What the chains work on."""
         changes: dict[str, Any] = {"without_dropout": self.without_dropout}
         changes["resting"] = [*problem.resting, *self.resting]
@@ -72,7 +73,7 @@ class Adjustments:
             changes["scatter"] = SCATTER_AROUND_TRAINED_WEIGHTS
         if self.prior_stds:
             changes["groups"] = [
-                group | {"params": [name]} | self._prior_for(name, method)
+                group | {"params": [name]} | self._prior_for(name, traits)
                 for group in problem.groups
                 for name in group["params"]
             ]
@@ -98,10 +99,10 @@ class Adjustments:
     def _inverses(self) -> list[Standardiser]:
         return [one.inverse() for one in reversed(self.standardisers)]
 
-    def _prior_for(self, name: str, method: str) -> dict[str, Any]:
+    def _prior_for(self, name: str, traits: Traits) -> dict[str, Any]:
         if (std := self.prior_stds.get(name)) is None:
             return {}
-        if method in ("bbb", "map"):
+        if not traits.is_sampler:
             return {"prior": priors.Normal(std, center="current")}
         return {"prior": priors.Hierarchical(std, center="current", init_std=std)}
 
@@ -135,7 +136,7 @@ def _folded(
     posterior: Posterior, standardisers: list[Standardiser], network: Network, draws_dir: Any = None
 ) -> Posterior:
     fold = functools.partial(
-        folded, standardisers=standardisers, prefix=MODEL, store=DrawStore(1, 1, draws_dir)._keep
+        folded, standardisers=standardisers, prefix=MODEL, store=DrawStore(1, 1, draws_dir).keep
     )
     return Posterior(
         network, posterior._likelihood, list(map(fold, posterior._components)), posterior._record

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dither import likelihoods
+from dither._methods import MAP
 from dither._model import MODEL, Source, Values, copy_sharing_parameters, set_training_mode, unprefixed
 from dither._optim import Start
 from dither._posterior import BATCH_NORM_ROWS, DEFAULT_DRAWS
@@ -52,11 +53,11 @@ def choose(
     weights = problem.weights
     can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
     chosen = replace(chosen, options=_options(problem, plan, source, known, can_overfit=can_overfit))
-    if source.rows < weights and plan.method != "map" and plan.has_default_length:
+    if source.rows < weights and not plan.traits.is_point and plan.has_default_length:
         affordable = int(_CHEAP_PREDICTION / cost_of_a_row(problem.model, source))
         chosen = replace(chosen, draws=min(max(affordable, DEFAULT_DRAWS), _MOST_DRAWS))
 
-    working = chosen.of_problem(problem, plan.method)
+    working = chosen.of_problem(problem, plan.traits)
     has_seen = can_overfit and unexplained is not None
     # The test needs distinct rows, and a weighted sample repeats some.
     distinct = sample if source.weights is None else Sample(source.weighted(None), plan)
@@ -87,7 +88,7 @@ def _options(
     can_collapse = (
         can_overfit and _predicts_spread(problem.likelihood) and _is_a_network(problem.trained.values())
     )
-    return {"pace": "brisk"} if can_collapse and plan.is_tuned and plan.method != "hmc" else {}
+    return {"pace": "brisk"} if can_collapse and plan.is_tuned and plan.takes("pace") else {}
 
 
 def _keeping_what_is_known(
@@ -128,14 +129,14 @@ def _with_pilots(
         return replace(chosen, noise=pilots(plain, plain_planner, [epochs])[1])
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
-    is_slow = plan.method == "sgld" and source.rows < problem.weights and plan.has_default_length
-    follows_its_rows = plan.method == "map" or "kl_weight" in chosen.options or is_slow
+    is_slow = bool(plan.traits.faster) and source.rows < problem.weights and plan.has_default_length
+    follows_its_rows = plan.traits.is_point or "kl_weight" in chosen.options or is_slow
     if not follows_its_rows or plan.epochs <= _HARMLESS_EPOCHS:
         return chosen
     is_left_to_fit = plan.has_default_length and problem.prior is None and problem.start is None
-    stops_early = plan.method == "map" and is_left_to_fit and not has_seen
+    stops_early = plan.traits.is_point and is_left_to_fit and not has_seen
     epochs, noise = pilots(
-        chosen.of_problem(problem, plan.method),
+        chosen.of_problem(problem, plan.traits),
         functools.partial(chosen.of_plan, planner, batch_size=plan.batch_size),
         _cross_validation.shorter_runs(plan) if stops_early else [plan.epochs],
     )
@@ -145,9 +146,11 @@ def _with_pilots(
 def _plain_map(problem: Problem, chosen: Adjustments, plan: Plan) -> tuple[Problem, Planner]:
     """Ordinary training of the same tensors, whatever method and prior were asked for."""
     problem = replace(problem, prior=None, groups=[{"params": list(problem.trained)}])
-    problem = replace(chosen, prior_stds={}, resting=[]).of_problem(problem, "map")
+    problem = replace(chosen, prior_stds={}, resting=[]).of_problem(problem, MAP.traits)
     given: dict[str, Any] = {"batch_size": plan.batch_size, "chains": 1, "options": {}}
-    return problem, functools.partial(make_plan, "map", problem.model, problem.trained.values(), **given)
+    return problem, functools.partial(
+        make_plan, MAP.traits.name, problem.model, problem.trained.values(), **given
+    )
 
 
 def _what_is_known(problem: Problem, plan: Plan, sample: Sample) -> tuple[list[str], float | None]:
@@ -177,7 +180,7 @@ def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
     """It pays some nats for each weight that it uses, and few rows cannot pay for a network's."""
     is_left_to_fit = plan.has_default_length and "kl_weight" not in plan.options and problem.start is None
     free = map(problem.trained.__getitem__, problem.under_default_prior)
-    return plan.method == "bbb" and is_left_to_fit and _is_a_network(free)
+    return plan.takes("kl_weight") and is_left_to_fit and _is_a_network(free)
 
 
 def _is_a_network(tensors: Iterable[Tensor]) -> bool:
@@ -202,7 +205,7 @@ def _lacks_a_noise_unit(likelihood: Any, chosen: Adjustments) -> bool:
 @torch.no_grad()
 def _has_noisy_layers(problem: Problem, plan: Plan, sample: Sample) -> bool:
     """Whether dropout would count as noise in the targets, although predictions are made without it."""
-    if plan.method == "hmc" or not _learns_noise(problem.likelihood):
+    if plan.traits.needs_loss or not _learns_noise(problem.likelihood):
         return False
     module = working_copy(problem.model, problem.trained)
     set_training_mode(module, problem.resting)

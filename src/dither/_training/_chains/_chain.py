@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dither import _random
-from dither._methods import HMC, BayesByBackprop
+from dither._methods import BiasMove, Rescaling
 from dither._model import Source, WeightedBatch, cast, set_training_mode, switch_off_randomness
 from dither._optim import PosteriorOptimizer
-from dither._training._exact_moves import BiasMove, Rescaling
 from dither._training._plan import Plan
 from dither._training._problem import Problem
 from dither._training._sample_weight import mean_nll
@@ -49,7 +48,7 @@ class Chain:
         self._set_mode(training=True)
         while self.step < self.end:
             epoch = self.step // plan.batches
-            if isinstance(self.optimizer, HMC):
+            if plan.traits.needs_loss:
                 self.optimizer.step(lambda: self._backward_on_all(data))
                 self.step += 1
             else:
@@ -130,18 +129,18 @@ class Chain:
             total, rows = total + loss.item() * len(batch[1]), rows + len(batch[1])
         if rows != data.rows:
             raise InputError(
-                f'method="hmc" needs every row at every step, but got {rows} of {data.rows}. '
-                "Turn drop_last off."
+                f'method="{self._plan.method}" needs every row at every step, but got {rows} of '
+                f"{data.rows}. Turn drop_last off."
             )
         if math.isfinite(total):
             self._nll_sum, self._nll_rows = self._nll_sum + total, self._nll_rows + rows
         return total / rows
 
     def _train_on(self, batch: WeightedBatch) -> None:
-        optimizer = self.optimizer
+        optimizer: Any = self.optimizer
         optimizer.zero_grad()
         for draw in range(self._plan.draws_per_step):
-            if draw and isinstance(optimizer, BayesByBackprop):
+            if draw:
                 optimizer.accumulate()
             loss = self._nll(batch)
             loss.backward()
@@ -173,8 +172,7 @@ class Chain:
             "nll": self._nll_sum / self._nll_rows if self._nll_rows else math.nan,
         }
         self._nll_sum, self._nll_rows = 0.0, 0
-        if isinstance(self.optimizer, BayesByBackprop):
-            entry["kl"] = self.optimizer.kl_divergence() / self.optimizer.num_data
+        entry |= self.optimizer.method.progress()
         if validation is not None:
             with self._evaluating():
                 entry["validation_nll"] = self._mean_nll(validation)
@@ -188,11 +186,11 @@ class Chain:
         self._set_mode(training=True)
 
     def _set_mode(self, *, training: bool) -> None:
-        if isinstance(self.optimizer, BayesByBackprop):
+        if swap := self.optimizer.method.swap:
             # Nobody else looks at this module, so it may keep a draw between steps, which is faster.
-            self.optimizer._swap.override = training
-        # HMC compares energies, so dropout must not change them from one pass to the next.
-        if training and not isinstance(self.optimizer, HMC):
+            swap.override = training
+        # Where losses are compared, dropout must not change them from one pass to the next.
+        if training and not self._plan.traits.needs_loss:
             set_training_mode(self.module, self._problem.resting)
         else:
             self.module.eval()

@@ -13,10 +13,10 @@ from dither._training._chains._chain import Chain
 from dither._training._chains._dense import as_loop_reads, layers_of, loss_of, with_standardisers
 
 # Multiply-adds in one call, about 20 ms: long beside the bookkeeping, and short enough for Ctrl-C.
-_WORK_A_LEAP = 6e8
+_WORK_A_BLOCK = 6e8
 _WORK_TO_UPDATE_A_WEIGHT = 40
 # A learned prior's scales move only between calls. A network's weights take long to follow them anyway.
-_LONGEST_LEAP, _LONGEST_WITH_SCALES, _LONGEST_WITH_SCALES_IN_ONE_LAYER = 1000, 100, 20
+_LONGEST_BLOCK, _LONGEST_WITH_SCALES, _LONGEST_WITH_SCALES_IN_ONE_LAYER = 1000, 100, 20
 _FEWEST_REPORTS = 30
 _ORDER_STREAM = 2
 
@@ -29,25 +29,25 @@ class CompiledChain(Chain):
         self._rows, self._factors, plan = rows, factors, self._plan
         weights = sum(tensor.numel() for tensor in self.module.parameters())
         work = weights * (3 * plan.batch_size + _WORK_TO_UPDATE_A_WEIGHT)
-        longest = _LONGEST_LEAP
-        if self.optimizer._learned_scales():
+        longest = _LONGEST_BLOCK
+        if self.optimizer.method.trained.learned_scales():
             longest = (
                 _LONGEST_WITH_SCALES if len(layers_of(self.module)) > 1 else _LONGEST_WITH_SCALES_IN_ONE_LAYER
             )
-        self._leap = max(min(int(_WORK_A_LEAP / work), longest), 1)
-        # A report ends a leap.
-        self._reports = min(max(plan.steps // self._leap, _FEWEST_REPORTS), self._reports)
-        self.optimizer._prepare_leaps(min((*plan.early_ends, plan.steps)), self._leap)
+        self._block = max(min(int(_WORK_A_BLOCK / work), longest), 1)
+        # A report ends a block.
+        self._reports = min(max(plan.steps // self._block, _FEWEST_REPORTS), self._reports)
+        self.optimizer.method.prepare_blocks(min((*plan.early_ends, plan.steps)), self._block)
 
     def run(self, data: Source, validation: Source | None) -> Iterator[bool]:
-        """Yields after each leap, with whether it ended an epoch."""
+        """Yields after each block, with whether it ended an epoch."""
         self._set_mode(training=True)
         loop = self._loop
         while self.step < self.end:
             report = self._next_report(self.step)
-            # Equal leaps up to the report. One a little too long is better than two of half the length.
-            leaps = max(round((report - self.step) / self._leap), 1)
-            self.optimizer._take_steps(loop, -((self.step - report) // leaps))
+            # Equal blocks up to the report. One a little too long is better than two of half the length.
+            blocks = max(round((report - self.step) / self._block), 1)
+            self.optimizer.method.take_steps(loop, -((self.step - report) // blocks))
             nll, rows = loop.take_nll()
             self._move_exactly(self.optimizer.steps - self.step, data)
             self.step = self.optimizer.steps
@@ -66,7 +66,7 @@ class CompiledChain(Chain):
             x, y = (part[:: max(len(part) // self._plan.batch_size, 1)] for part in self._rows)
             with torch.no_grad():
                 self.likelihood.nll(self.module(x), y)
-        trained = [slot.parameter for slot in self.optimizer._slots]
+        trained = [param.tensor for param in self.optimizer.method.trained.params]
         layers, x = with_standardisers(self.module, self._rows[0])
         key = derive_key(self._seed, _ORDER_STREAM)
         loop = DenseLoop(

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dither._methods import Sampler
+from dither._methods._tuned_langevin import TunedLangevin
 
 _MOST_TRIES = 20
+BEYOND_GIBBS = 2**128  # far along the stream that a step's Gibbs draws come from
 _FEWEST_STEPS, _EPOCHS_BETWEEN = 20, 10
 
 
@@ -22,12 +23,7 @@ def slice_step(energy: Callable[[float], float], width: float, rng: np.random.Ge
     return 0.0
 
 
-def is_due(sampler: Sampler, steps: int, batches: int) -> bool:
+def is_due(sampler: TunedLangevin, steps: int, batches: int) -> bool:
     """Whether one of the last so many steps calls for a move, which takes several passes over the data."""
     stride = max(_FEWEST_STEPS, _EPOCHS_BETWEEN * batches)
-    return sampler.steps // stride > (sampler.steps - steps) // stride
-
-
-def generator(sampler: Sampler) -> np.random.Generator:
-    """Far along the stream that this step's Gibbs draws come from."""
-    return np.random.Generator(np.random.Philox(key=[sampler._key, sampler.steps], counter=2**128))
+    return sampler.stepper.steps // stride > (sampler.stepper.steps - steps) // stride

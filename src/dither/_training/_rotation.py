@@ -55,11 +55,11 @@ class Rotation:
     @torch.no_grad()
     def turn(self, optimizer: PosteriorOptimizer) -> None:
         """Before its first step."""
-        slot = next(slot for slot in optimizer._slots if slot.name == self._name)
-        for values in (slot.weights(), slot.state.get("prior_center")):
+        param = next(param for param in optimizer.method.trained.params if param.name == self._name)
+        for values in (param.weights(), param.prior.center):
             if values is not None:
                 values.copy_(values @ self.axes)
-        publish([slot])
+        publish([param])
 
     def turned_back(self, posterior: Posterior) -> Posterior:
         (chain,), back = posterior._components, self.axes.T.cpu()

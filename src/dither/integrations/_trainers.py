@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dither._optim._hooks import Hook, PlainCopies
+from dither._model import Hook, PlainCopies
 from dither.errors import InputError, StateError
 
 LIGHTNING, TRANSFORMERS = "lightning", "transformers"
@@ -27,11 +27,11 @@ _NEGLIGIBLE_SHORTFALL = 0.01
 _CLIPS = "clips the gradient outside the optimizer, which weakens the data against the prior and the noise"
 
 
-class StackWatch:
+class TrainerWatch:
     def __init__(self) -> None:
         self.has_callback = False
         self._looked = False
-        self._stack: str | None = None
+        self._library: str | None = None
         # 1 after weights were loaded without the optimizer's state, and -1 after the state without weights.
         self._unmatched = 0
 
@@ -39,9 +39,9 @@ class StackWatch:
         self._unmatched = 0
         if self._looked:
             return
-        for stack, trainer in calling_trainers():
-            if any(one is optimizer for one in optimizers_of(stack, trainer)):
-                self._check(stack, trainer, optimizer)
+        for library, trainer in calling_trainers():
+            if any(one is optimizer for one in optimizers_of(library, trainer)):
+                self._check(library, trainer, optimizer)
         self._looked = True
 
     def state_loaded(self) -> None:
@@ -56,20 +56,20 @@ class StackWatch:
             raise StateError(
                 "Weights were loaded into the model without the optimizer's state, as loading the best "
                 "checkpoint does, so the posterior would mix two steps. Load that checkpoint's optimizer "
-                f"state with optimizer.load_state_dict. {_add_callback(self._stack)} It does so for every "
+                f"state with optimizer.load_state_dict. {_add_callback(self._library)} It does so for every "
                 "checkpoint that holds more than weights."
             )
 
-    def follow_loads(self, stack: str, optimizer: Any) -> None:
+    def follow_loads(self, library: str, optimizer: Any) -> None:
         """A point estimate is all in the weights, so it cannot be mixed."""
-        if self._stack is None and not optimizer.traits.is_point:
-            self._stack, model = stack, optimizer._model
+        if self._library is None and not optimizer.traits.is_point:
+            self._library, model = library, optimizer.method.trained.model
             handle = model.register_load_state_dict_pre_hook(Hook(self._weights_loaded))
             PlainCopies.install(model, self._before_copy, [handle])
             weakref.finalize(optimizer, _unhook, weakref.ref(model), self._before_copy).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(StackWatch())
+        return vars(TrainerWatch())
 
     def _weights_loaded(self, model: nn.Module, loaded: dict[str, Any], prefix: str, *_others: Any) -> None:
         pairs = ((loaded.get(name), current) for name, current in model.named_parameters(prefix.rstrip(".")))
@@ -80,21 +80,21 @@ class StackWatch:
     def _before_copy(self) -> None:
         pass
 
-    def _check(self, stack: str, trainer: Any, optimizer: Any) -> None:
-        check_supported(stack, trainer, optimizer)
+    def _check(self, library: str, trainer: Any, optimizer: Any) -> None:
+        check_supported(library, trainer, optimizer)
         if not (self.has_callback or _in_a_trial()):
-            find = _lightning_hazards if stack == LIGHTNING else _transformers_hazards
+            find = _lightning_hazards if library == LIGHTNING else _transformers_hazards
             if hazards := find(trainer, optimizer):
                 listed = "".join(f"\n- {hazard}." for hazard in hazards)
                 raise InputError(
                     f"These settings of the Trainer would give a wrong posterior:{listed}\n"
-                    f"{_add_callback(stack)} It puts them right."
+                    f"{_add_callback(library)} It puts them right."
                 )
-        self.follow_loads(stack, optimizer)
+        self.follow_loads(library, optimizer)
 
 
 def calling_trainers() -> list[tuple[str, Any]]:
-    """Each trainer with a method in progress, the innermost first, beside the name of its stack."""
+    """Each trainer with a method in progress, the innermost first, beside the name of its library."""
     found = {}
     for frame in _callers():
         if frame.f_code.co_varnames[:1] == ("self",):
@@ -105,19 +105,21 @@ def calling_trainers() -> list[tuple[str, Any]]:
     return list(found.values())
 
 
-def optimizers_of(stack: str, trainer: Any) -> list[Any]:
-    return [_unwrapped(one) for one in (trainer.optimizers if stack == LIGHTNING else [trainer.optimizer])]
+def optimizers_of(library: str, trainer: Any) -> list[Any]:
+    return [_unwrapped(one) for one in (trainer.optimizers if library == LIGHTNING else [trainer.optimizer])]
 
 
-def check_supported(stack: str, trainer: Any, optimizer: Any) -> None:
+def check_supported(library: str, trainer: Any, optimizer: Any) -> None:
     """Refuses what the callback cannot put right either."""
-    if stack == LIGHTNING:
+    if library == LIGHTNING:
         _check_lightning(trainer, optimizer)
     else:
         _check_transformers(trainer, optimizer)
-    model = trainer.lightning_module if stack == LIGHTNING else trainer.model
+    model = trainer.lightning_module if library == LIGHTNING else trainer.model
     known = {id(parameter) for parameter in model.parameters()}
-    trained: list[tuple[str, Tensor]] = [(slot.label, slot.parameter) for slot in optimizer._slots]
+    trained: list[tuple[str, Tensor]] = [
+        (param.label, param.tensor) for param in optimizer.method.trained.params
+    ]
     if outside := [label for label, parameter in trained if id(parameter) not in known]:
         raise InputError(
             f"The optimizer trains {outside[0]!r}, which is not part of the Trainer's model, so checkpoints "
@@ -128,10 +130,6 @@ def check_supported(stack: str, trainer: Any, optimizer: Any) -> None:
 def is_linear_decay(factor: Any) -> bool:
     """Whether one of a scheduler's `lr_lambdas` is transformers' default."""
     return "linear_schedule" in getattr(getattr(factor, "func", None), "__name__", "")
-
-
-def stores_draws(optimizer: Any) -> bool:
-    return hasattr(optimizer, "_store")
 
 
 def _check_lightning(trainer: Any, optimizer: Any) -> None:
@@ -195,9 +193,9 @@ def _transformers_hazards(trainer: Any, optimizer: Any) -> list[str]:
     args, hazards = trainer.args, []
     if args.max_grad_norm:
         hazards.append(f"max_grad_norm={args.max_grad_norm} {_CLIPS}")
-    if optimizer._schedules:
+    if optimizer.method.stepper.schedules:
         hazards.append("Its LR scheduler overwrites the schedule that the optimizer was given as lr=")
-    elif stores_draws(optimizer) and any(
+    elif optimizer.traits.is_sampler and any(
         map(is_linear_decay, getattr(trainer.lr_scheduler, "lr_lambdas", []))
     ):
         hazards.append('lr_scheduler_type="linear" takes the step to zero, which freezes a sampler')
@@ -231,8 +229,8 @@ def _in_a_trial() -> bool:
     return any(frame.f_globals.get("__name__", "").startswith(tuners) for frame in _callers())
 
 
-def _add_callback(stack: str | None) -> str:
-    return f"Give the Trainer callbacks=[DitherCallback()], from dither.integrations.{stack}."
+def _add_callback(library: str | None) -> str:
+    return f"Give the Trainer callbacks=[DitherCallback()], from dither.integrations.{library}."
 
 
 def _names(instance: Any) -> set[str]:

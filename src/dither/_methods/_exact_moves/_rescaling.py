@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dither._methods import Sampler
+from dither._methods._exact_moves._slicing import BEYOND_GIBBS, is_due, slice_step
+from dither._methods._tuned_langevin import TunedLangevin
 from dither._optim import Scales, publish
-from dither._training._exact_moves._slicing import generator, is_due, slice_step
 
 _WIDTH = 2.0  # of the first interval, in log s
 _STEPS_BETWEEN_GIBBS = 200
@@ -24,11 +24,13 @@ _LONGEST_STEP = 0.4
 
 
 class Rescaling:
-    def __init__(self, sampler: Sampler, batches: int) -> None:
+    def __init__(self, sampler: TunedLangevin, batches: int) -> None:
         self._sampler, self._batches = sampler, batches
         # The step's length widens the weights by a few percent, which each Gibbs step passes on to s, and
         # so back to the weights. It is still needed for a scale that the data pins down, but rarely.
-        sampler._gibbs_stride = max(sampler._gibbs_stride, min(_STEPS_BETWEEN_GIBBS, sampler._burn_in // 10))
+        sampler.gibbs_stride = max(
+            sampler.gibbs_stride, min(_STEPS_BETWEEN_GIBBS, sampler.draws.burn_in // 10)
+        )
 
     @torch.no_grad()
     def after(self, steps: int, mean_nll: Callable[[], float]) -> None:
@@ -38,52 +40,51 @@ class Rescaling:
             return
         learned = [
             scales
-            for scales in sampler._learned_scales()
-            if scales.slot.parameter.ndim > 1 and not scales._per_input
-            if scales.slot.kept is None and scales.slot.padding is None
+            for scales in sampler.trained.learned_scales()
+            if scales.param.tensor.ndim > 1 and not scales.per_input
+            if scales.param.kept is None and scales.param.padding is None
         ]
-        rng = generator(sampler)
-        for scales in learned * (_MOVES_BETWEEN_WINDOWS if sampler.steps < sampler._burn_in else 1):
+        rng = sampler.stepper.rng(BEYOND_GIBBS)
+        for scales in learned * (_MOVES_BETWEEN_WINDOWS if sampler.draws.is_burning_in else 1):
             self._move(scales, mean_nll, rng)
-        if sampler.steps >= sampler._burn_in:
+        if not sampler.draws.is_burning_in:
             for scales in learned:
                 _limit_steps(scales)
         elif learned:
-            sampler._tuner.restart_window()
-            self._state["rescaled_at"] = sampler.steps
+            sampler.tuner.restart_window()
+            self._state["rescaled_at"] = sampler.stepper.steps
 
     def _is_due(self, steps: int) -> bool:
         sampler = self._sampler
-        if sampler.steps >= sampler._burn_in:
+        if not sampler.draws.is_burning_in:
             return is_due(sampler, steps, self._batches)
         # Between the tuner's windows, since within one it would take the jump for gradient noise.
-        tuner = sampler._tuner
-        is_restarting = sampler.steps <= self._state.get("rescaled_at", 0) + 1
-        return tuner._primed and tuner._steps > 1 and not tuner._products and not is_restarting
+        is_restarting = sampler.stepper.steps <= self._state.get("rescaled_at", 0) + 1
+        return sampler.tuner.is_between_windows and not is_restarting
 
     @property
     def _state(self) -> dict[str, Any]:
         """The optimizer's, so that a checkpoint has it."""
-        return self._sampler._slots[0].state
+        return self._sampler.trained.params[0].state
 
     def _move(self, scales: Scales, mean_nll: Callable[[], float], rng: np.random.Generator) -> None:
-        slot, weight = scales.slot, self._sampler.num_data / self._sampler.temperature
-        weights, variance = slot.weights(), scales._variance()
+        param, weight = scales.param, self._sampler.stepper.num_data / self._sampler.temperature
+        weights, variance = param.weights(), scales.variance()
         start = weights.detach().clone()
-        offsets = start - slot.state.get("prior_center", 0.0)
+        offsets = start - param.state.get("prior_center", 0.0)
 
         def energy(change: float) -> float:
             """Up to a constant, with log s changed by this much. It leaves the weights there."""
             weights.copy_(start.add(offsets, alpha=math.expm1(change)))
-            publish([slot])
-            return weight * mean_nll() - change + math.log(scales._guess + variance[0] * math.exp(2 * change))
+            publish([param])
+            return weight * mean_nll() - change + math.log(scales.guess + variance[0] * math.exp(2 * change))
 
-        scales._set(variance * math.exp(2 * slice_step(energy, _WIDTH, rng)))
+        scales.set(variance * math.exp(2 * slice_step(energy, _WIDTH, rng)))
 
 
 def _limit_steps(scales: Scales) -> None:
     """The steps were tuned at one s, and it may now be far smaller. They depend on s alone, so stay exact."""
-    state = scales.slot.state
+    state = scales.param.state
     if "length" not in state:
         return
     if "tuned_length" not in state:
@@ -91,5 +92,5 @@ def _limit_steps(scales: Scales) -> None:
     length, tuned = state["length"], state["tuned_length"]
     # A chain that blew up has shortened its steps since, and that must last.
     tuned.mul_((length / tuned.clamp(max=state.get("longest", math.inf))).nan_to_num(1.0))
-    state["longest"] = _LONGEST_STEP * math.sqrt(scales._variance()[0])
+    state["longest"] = _LONGEST_STEP * math.sqrt(scales.variance()[0])
     length.copy_(tuned.clamp(max=state["longest"]))

@@ -1,0 +1,22 @@
+"""The methods that `fit` knows, by name."""
+
+import inspect
+
+from dither._methods._bayes_by_backprop import BayesByBackprop
+from dither._methods._hmc import HMC
+from dither._methods._map import MAP
+from dither._methods._sghmc import SGHMC
+from dither._methods._sgld import SGLD
+from dither._optim import PosteriorOptimizer
+
+METHODS: dict[str, type[PosteriorOptimizer]] = {
+    kind.traits.name: kind for kind in (SGHMC, SGLD, BayesByBackprop, MAP, HMC)
+}
+
+
+def minibatch_methods() -> list[str]:
+    return [name for name, kind in METHODS.items() if not kind.traits.needs_loss]
+
+
+def keywords_of(method: str) -> set[str]:
+    return set(inspect.signature(METHODS[method]).parameters) - {"model"}
