@@ -6,7 +6,7 @@ from torch import nn
 
 from dither import _archive
 from dither._distributed import inner_module
-from dither._posterior import Posterior, parameter_shapes, rebuild_posterior
+from dither._posterior import Posterior, parts_from_tree
 from dither._replacing import PathLike
 from dither.errors import FileError, InputError
 
@@ -56,8 +56,6 @@ def load(
             f"Got {type(model).__name__} as the model."
         )
     try:
-        # A file may have been saved from a wrapped module, with the wrapper in its names.
-        model = model if tree["shapes"].keys() == parameter_shapes(model).keys() else inner_module(model)
-        return Posterior(*rebuild_posterior(tree, path, model, likelihood, family), tree["record"])
+        return Posterior(*parts_from_tree(tree, path, inner_module(model), likelihood, family))
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise FileError(f"{path} does not have the layout of a posterior ({error!r}).") from error

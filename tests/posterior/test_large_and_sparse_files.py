@@ -8,7 +8,8 @@ from torch import nn
 
 import dither
 from dither._archive import _container, _tree
-from dither._posterior._distributions._components import Draws
+from dither._posterior._distributions._draws import Draws
+from dither._posterior._posterior import parts_of, rebuilt
 from dither.errors import FileError
 
 X, Y = torch.linspace(-1, 1, 18).reshape(6, 3).sin(), torch.arange(6.0)
@@ -66,12 +67,12 @@ def test_the_header_does_not_grow_with_the_draws(train, path):
     for layer in range(12):
         model.add_module(f"{'n' * 700}{layer}", nn.Linear(3, 3 if layer < 11 else 1))
     posterior = train(model, X, Y, steps=1).posterior()
-    (chain,) = posterior._components
+    (chain,) = parts_of(posterior).chains
     rows = {
         name: (value + torch.randn(2100, *value.shape)).unbind() for name, value in chain.draws[0].items()
     }
     draws = [{name: rows[name][index] for name in rows} for index in range(2100)]
-    posterior._components = [Draws(chain.fixed, draws, [1.0] * 2100)]
+    posterior = rebuilt(posterior, chains=[Draws(chain.fixed, draws, [1.0] * 2100)])
     posterior.save(path)
     loaded = dither.load(path, model)
     assert loaded.num_draws == 2100 and len(load_file(path)) == len(rows)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import data as td
 
 import dither
+from dither._posterior._posterior import parts_of, rebuilt
 from dither.errors import DitherWarning, InputError
 
 ROWS, DRAWS = 100, 8
@@ -133,12 +134,13 @@ def test_only_layers_that_the_draw_reaches_in_training_mode_are_measured(x):
     model = nn.Sequential(layers[0], nn.Linear(3, 3), *layers[1:])
     layers[3].eval()
     posterior = trained(model, x, params=["1", "3", "4"]).posterior()
-    assert {name.split(".")[1] for name in posterior._components[0].statistics[0]} == {"2", "3"}
+    assert {name.split(".")[1] for name in parts_of(posterior).chains[0].statistics[0]} == {"2", "3"}
 
 
 def test_synchronised_layers_are_measured_without_other_ranks(x):
     posterior = own_loop(model := network(), x)
-    posterior._network.module = nn.SyncBatchNorm.convert_sync_batchnorm(posterior._network.module)
+    own = parts_of(posterior).network
+    own.module = nn.SyncBatchNorm.convert_sync_batchnorm(own.module)
     with mock.patch.object(nn.SyncBatchNorm, "forward", side_effect=AssertionError):
         updated = posterior.update_batch_norm(x)
     assert_normalised(updated, model, x)
@@ -211,8 +213,7 @@ def test_frozen_statistics_are_kept_once_and_unchanged(own, tmp_path):
             {name: value[-1] for name, value in posterior.sample(None).items()}, strict=False
         )
         assert torch.equal(posterior.outputs(x, None)[-1], model(x).logits)
-        posterior._record = {"settings": {}}
-        posterior.save(tmp_path / "file")
+        rebuilt(posterior, record={"settings": {}}).save(tmp_path / "file")
         return (tmp_path / "file").stat().st_size
 
     # A draw is 27 numbers, and two tensors' entries in the header. The model has 21 buffers.

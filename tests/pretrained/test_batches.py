@@ -6,6 +6,7 @@ from pretrained import models
 from torch.utils import data as td
 
 import dither
+from dither._posterior._posterior import parts_of
 from dither.errors import InputError
 from dither.priors import Hierarchical
 
@@ -107,7 +108,7 @@ def test_a_language_model_is_not_taught_to_copy():
 def test_the_assessment_covers_batches_of_every_length():
     records = sorted(models.sentences(12), key=lambda one: len(one["input_ids"]))
     posterior = dither.fit(models.text_model(), td.DataLoader(records, 3, collate_fn=models.padded), **FIT)
-    assert posterior._record["assessment"]["training"]["rows"] == 12
+    assert parts_of(posterior).record["assessment"]["training"]["rows"] == 12
 
 
 @pytest.mark.parametrize("method", ["bbb", "sghmc"])

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dither._kernels.fused._sparse import sparse_linear
 from dither._model._arguments import Arguments
+from dither._posterior._posterior import parts_of
 from dither.errors import InputError, StateError
 
 ACTIVATIONS = [
@@ -31,7 +32,7 @@ def assert_equals_masked(pruned, model, x):
 
 
 def runs_compact(pruned, x):
-    return pruned._runnable(Arguments.of(x), 1, 0)[0] is not pruned._network
+    return pruned._runner.runnable(Arguments.of(x), 1, 0)[0] is not parts_of(pruned).network
 
 
 def flops(call):
@@ -42,7 +43,7 @@ def flops(call):
 
 
 def layers_of(pruned):
-    return pruned._compact.network.module.stack.layers
+    return pruned._runner._compact.network.module.stack.layers
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

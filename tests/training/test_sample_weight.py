@@ -10,7 +10,7 @@ from torch.utils import data as td
 
 import dither
 from dither import likelihoods as lk
-from dither._model._data import as_source
+from dither._model._intake import as_source
 from dither._training._sample_weight import mean_nll
 from dither.errors import FileError, InputError
 

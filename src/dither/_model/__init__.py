@@ -1,8 +1,10 @@
 """The user's module and data: calling it, copying it, and running it under many sets of weights."""
 
 from dither._model._arguments import Arguments, Batch, Values, cast, spread_rows
-from dither._model._batches import Batches, as_inputs, without_targets
-from dither._model._data import Source, Tensors, WeightedBatch, as_source, check_targets, trial_batch
+from dither._model._batches import without_targets
+from dither._model._data import Source, Tensors, WeightedBatch, check_targets
+from dither._model._dense import ACTIVATION_OPERATORS, ELEMENTWISE_CALLS, NotDense, as_dense
+from dither._model._intake import Inputs, as_data, as_source
 from dither._model._modes import fed_by_frozen, set_training_mode, switch_off_randomness, switched_off
 from dither._model._network import (
     LIKELIHOOD,
@@ -12,6 +14,7 @@ from dither._model._network import (
     load_draw,
     persistent_buffers,
     prefixed,
+    some_names,
     unprefixed,
 )
 from dither._model._noise_levels import shape_noise_levels, unshaped_noise_levels

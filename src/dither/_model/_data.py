@@ -5,7 +5,7 @@ import copy
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -14,19 +14,13 @@ from torch.utils import data as torch_data
 
 from dither import _random
 from dither._archive import fingerprint
-from dither._model._arguments import Arguments, Batch, checked_batch, spread_rows, take_rows
-from dither._model._batches import collate, has_targets, split
+from dither._model._arguments import Arguments, Batch, spread_rows, take_rows
+from dither._model._batches import collate, split
 from dither.errors import InputError
 
 _PADDING, _FEWEST_TO_TELL = -100, 6
 _ROWS_TO_COMPARE, _BATCHES_TO_READ_TWICE = 64, 16
 _END = object()
-_TORCHS_SAMPLERS = (
-    torch_data.SequentialSampler,
-    torch_data.RandomSampler,
-    torch_data.SubsetRandomSampler,
-    torch_data.WeightedRandomSampler,
-)
 
 # With a factor for each row's NLL, if the rows have weights.
 WeightedBatch = tuple[Arguments, Tensor, Tensor | None]
@@ -161,7 +155,7 @@ class Tensors(Source):
         return x.copy() if isinstance(index, slice) else x, take_rows(self._y, index)
 
 
-class _Dataset(Source):
+class DatasetRows(Source):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] = collate) -> None:
         self._dataset, self._collate, self.rows = dataset, collate, len(dataset)
 
@@ -173,17 +167,17 @@ class _Dataset(Source):
         return self
 
     def _subset(self, index: Tensor) -> Source:
-        return _Dataset(torch_data.Subset(self._dataset, index.tolist()), self._collate)
+        return DatasetRows(torch_data.Subset(self._dataset, index.tolist()), self._collate)
 
     def _take(self, index: slice | Tensor) -> Batch:
         rows = range(self.rows)[index] if isinstance(index, slice) else index.tolist()
         return split(self._collate([self._dataset[row] for row in rows]))
 
 
-class _Loader(Source):
+class LoaderRows(Source):
     def __init__(self, loader: torch_data.DataLoader[Any]) -> None:
         self._loader = loader
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        sampler = sampler_of(loader)
         found = (getattr(part, "generator", None) for part in (loader, sampler, loader.batch_sampler))
         self._generators = list(dict.fromkeys(one for one in found if isinstance(one, torch.Generator)))
         if (rows := _stated_rows(loader, sampler)) is not None:
@@ -237,7 +231,11 @@ class _Loader(Source):
         if rows != sorted(map(int, second)) or not len(rows) == len(set(rows)) == self.rows:
             return None
         count = len(loader.dataset) if isinstance(loader.dataset, Sized) else max(rows, default=-1) + 1
-        return _Dataset(torch_data.Subset(loader.dataset, rows), loader.collate_fn), torch.tensor(rows), count
+        return (
+            DatasetRows(torch_data.Subset(loader.dataset, rows), loader.collate_fn),
+            torch.tensor(rows),
+            count,
+        )
 
     def _one_pass(self) -> Iterator[Any]:
         """The loader's own generators follow the current one, so that the run's seed decides the order."""
@@ -276,6 +274,10 @@ def _layout(batch: Batch) -> list[Any]:
     ]
 
 
+def sampler_of(loader: torch_data.DataLoader[Any]) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
 def _stated_rows(loader: torch_data.DataLoader[Any], sampler: Any) -> int | None:
     """How many rows the loader draws from, or None if that takes a pass over it."""
     if not (isinstance(loader.batch_sampler, torch_data.BatchSampler) and isinstance(loader.dataset, Sized)):
@@ -287,43 +289,6 @@ def _stated_rows(loader: torch_data.DataLoader[Any], sampler: Any) -> int | None
         return len(loader.dataset)
     rows = sampler.data_source if isinstance(sampler, torch_data.RandomSampler) else sampler
     return min(len(rows), len(loader.dataset)) if isinstance(rows, Sized) else None
-
-
-def as_source(data: Any, name: str, batch_size: int | None = None) -> Source:
-    source: Source
-    if isinstance(data, torch_data.DataLoader):
-        source = _Loader(data)
-    elif isinstance(data, torch_data.IterableDataset):
-        source = _Loader(torch_data.DataLoader(data, batch_size=batch_size or 128, collate_fn=collate))
-    elif type(data) is torch_data.TensorDataset and len(data.tensors) > 1:
-        source = Tensors(*checked_batch(data.tensors[:-1], data.tensors[-1]))
-    elif isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[1], Mapping):
-        source = Tensors(*checked_batch(*data))
-    elif isinstance(data, Mapping) and has_targets(data):
-        source = Tensors(*split(data, whole=True))
-    elif isinstance(data, Sized) and hasattr(data, "__getitem__") and not _is_array_or_record(data):
-        source = _Dataset(data)
-    else:
-        raise InputError(
-            f"{name} must be a pair (x, y), a Dataset or a DataLoader, or a dict with its targets under "
-            f"'labels', got a {type(data).__name__}."
-        )
-    if not source.rows:
-        raise InputError(f"{name} has no rows.")
-    return source
-
-
-def trial_batch(data: Any, rows: int) -> Batch | None:
-    """Some rows, read by all of the caller's code that an epoch runs. None if that cannot be done here."""
-    if not isinstance(data, torch_data.DataLoader):
-        return None if isinstance(data, torch_data.IterableDataset) else as_source(data, "data").head(rows)
-    sampler = getattr(data.batch_sampler, "sampler", None)
-    is_torchs = type(data.batch_sampler) is torch_data.BatchSampler and type(sampler) in _TORCHS_SAMPLERS
-    return _Dataset(data.dataset, data.collate_fn).head(rows) if is_torchs and not data.num_workers else None
-
-
-def _is_array_or_record(data: Any) -> bool:
-    return hasattr(data, "__array__") or isinstance(data, str | tuple | Mapping)
 
 
 def check_targets(source: Source) -> None:

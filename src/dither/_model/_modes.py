@@ -13,11 +13,11 @@ from dither._model._tracing import leaves
 _RANDOM = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU)
 
 
-def set_training_mode(module: nn.Module, resting: Collection[str] = ()) -> None:
-    """Frozen parts stay in eval mode, and so do those named in `resting`."""
+def set_training_mode(module: nn.Module, eval_layers: Collection[str] = ()) -> None:
+    """Frozen parts stay in eval mode, and so do those named in `eval_layers`."""
     module.train()
     for name, part in module.named_modules():
-        if name in resting or _trains(part) == {False}:
+        if name in eval_layers or _trains(part) == {False}:
             part.eval()
 
 

@@ -194,6 +194,11 @@ def unprefixed(prefix: str, values: Mapping[str, Tensor]) -> Values:
     return {name.removeprefix(prefix): value for name, value in values.items() if name.startswith(prefix)}
 
 
+def some_names(names: list[str]) -> str:
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(repr(name.removeprefix(MODEL)) for name in names[:3]) + more
+
+
 def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     """Those in `state_dict()`. The others are caches, which the module makes for itself."""
     transient = {

@@ -2,7 +2,6 @@
 
 from dither._posterior._assessment import SKILL_DRAWS, SKILL_ROWS, assess, measure_mixing
 from dither._posterior._batch_norm import (
-    BATCH_NORM_POOL,
     BATCH_NORM_ROWS,
     batch_norm_layers,
     batch_rows,
@@ -13,27 +12,26 @@ from dither._posterior._batch_norm import (
     with_own_statistics,
 )
 from dither._posterior._distributions import (
+    BATCH_NORM_POOL,
     Draws,
     Family,
     Mask,
     MeanField,
     WeightDistribution,
+    chain_from_tree,
     spread_all,
-    take_all,
-    unwrapped,
     with_fixed,
     wrapped,
 )
-from dither._posterior._file import (
-    check_architecture,
+from dither._posterior._file import check_architecture, describe_likelihood, parameter_shapes, parts_from_tree
+from dither._posterior._old_names import (
     describe_component,
-    describe_likelihood,
     describe_posterior,
-    parameter_shapes,
     rebuild_component,
     rebuild_posterior,
-    some_names,
+    unwrapped,
 )
-from dither._posterior._pool import DEFAULT_DRAWS
-from dither._posterior._posterior import Posterior
+from dither._posterior._parts import DEFAULT_DRAWS
+from dither._posterior._posterior import Posterior, parts_of, rebuilt
+from dither._posterior._runner import Runner
 from dither._posterior._settling import TRIAL_ROWS, settled

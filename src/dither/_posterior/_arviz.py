@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 
-from dither._model import LIKELIHOOD, MODEL, Arguments, Network
-from dither._posterior._distributions import WeightDistribution
+from dither._model import LIKELIHOOD, MODEL, Arguments
+from dither._posterior._parts import Parts
 from dither.errors import StateError
 
 
-def to_datatree(network: Network, components: list[WeightDistribution], count: int, x: Any) -> Any:
+def to_datatree(parts: Parts, count: int, x: Any) -> Any:
     try:
         from arviz_base import from_dict
     except ImportError as error:
@@ -17,23 +17,22 @@ def to_datatree(network: Network, components: list[WeightDistribution], count: i
             "to_arviz() needs the arviz-base package. Install it, or dither's `arviz` extra."
         ) from error
 
-    chains = []
-    for key, component in enumerate(components):
+    network, chains = parts.network, []
+    for key, chain in enumerate(parts.chains):
         draws = [
             {
                 name.removeprefix(MODEL): value.cpu().clone()
                 for name, value in values.items()
                 if name in network.trained or name.startswith(LIKELIHOOD)
             }
-            for values in component.sample(count, key)
+            for values in chain.sample(count, key)
         ]
         chains.append({name: torch.stack([draw[name] for draw in draws]) for name in draws[0]})
     groups = {"posterior": {name: _array([chain[name] for chain in chains]) for name in chains[0]}}
     if x is not None:
         arguments = Arguments.of(x).checked()
         outputs = [
-            network.run(component.sample(count, key), arguments, 1024)
-            for key, component in enumerate(components)
+            network.run(chain.sample(count, key), arguments, 1024) for key, chain in enumerate(parts.chains)
         ]
         groups["predictions"] = {"outputs": _array(outputs)}
     return from_dict(groups, check_conventions=False)

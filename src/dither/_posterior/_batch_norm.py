@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,18 +20,16 @@ from dither._model import (
     Arguments,
     Network,
     Values,
-    as_inputs,
+    as_data,
     copy_sharing_parameters,
     fed_by_frozen,
     load_draw,
     prefixed,
     set_training_mode,
 )
-from dither._posterior._distributions import Draws, WeightDistribution, unwrapped, wrapped
+from dither._posterior._distributions import WeightDistribution
 from dither.errors import InputError
 
-# A mean-field posterior keeps no inputs to measure on later, so its draws come from a pool of this size.
-BATCH_NORM_POOL = 128
 BATCH_NORM_ROWS = 512  # put a mean within 5% of a standard deviation
 _STATISTICS = ("running_mean", "running_var")
 
@@ -65,25 +62,22 @@ def tracking_layers(module: nn.Module) -> dict[str, _BatchNorm]:
     }
 
 
-def lacks_statistics(network: Network, component: WeightDistribution) -> bool:
-    """Whether a mean-field posterior's draws share the running statistics of a layer that was trained."""
-    inner = unwrapped(component)[0]
-    if isinstance(inner, Draws) or inner.statistics:
-        return False
-    return any(
+def lacks_statistics(network: Network, chain: WeightDistribution) -> bool:
+    """Whether its draws share the running statistics of a layer that was trained."""
+    return chain.shares_statistics and any(
         f"{MODEL}{name}.weight" in network.trained
-        and inner.fixed.get(f"{MODEL}{name}.num_batches_tracked", 0)
+        and chain.unmasked.fixed.get(f"{MODEL}{name}.num_batches_tracked", 0)
         for name, part in network.module.named_modules()
         if isinstance(part, _BatchNorm)
     )
 
 
 def updated(
-    network: Network, components: list[WeightDistribution], x: Any, batch_size: int
+    network: Network, chains: list[WeightDistribution], x: Any, batch_size: int
 ) -> list[WeightDistribution]:
     """`x` is what `Posterior.outputs` takes."""
     batch_size = _checks.count("batch_size", batch_size, at_least=2)
-    inputs = x if isinstance(x, Arguments) else as_inputs(x, batch_size, ordered=False)
+    inputs = as_data(x).inputs(batch_size, ordered=False)
     if isinstance(inputs, Arguments):
         batches = mixed_batches(inputs, batch_size)
     else:
@@ -91,7 +85,7 @@ def updated(
             batches = [batch for batch in inputs if batch.rows > 1]
     if not batches or batches[0].rows < 2:
         raise InputError("BatchNorm statistics need at least 2 rows in a batch.")
-    return with_own_statistics(network, components, batches)
+    return with_own_statistics(network, chains, batches)
 
 
 def mixed_batches(x: Arguments, batch_size: int) -> list[Arguments]:
@@ -103,30 +97,30 @@ def mixed_batches(x: Arguments, batch_size: int) -> list[Arguments]:
 
 def with_own_statistics(
     network: Network,
-    components: list[WeightDistribution],
+    chains: list[WeightDistribution],
     batches: list[Arguments],
-    resting: list[str] | None = None,
+    eval_layers: list[str] | None = None,
 ) -> list[WeightDistribution]:
-    """Frozen layers keep the statistics that they came with. `resting` is for `set_training_mode`."""
+    """Frozen layers keep the statistics that they came with. `eval_layers` is for `set_training_mode`."""
     module, like = _copy_to_measure(network)
     batches = [batch.to(like) for batch in batches]
-    set_training_mode(module, fed_by_frozen(module, batches[0]) if resting is None else resting)
+    set_training_mode(module, fed_by_frozen(module, batches[0]) if eval_layers is None else eval_layers)
     # Dropout is on, as it was for the statistics that the later layers were trained under.
     with _own_generators(like):
-        return [_with_own(one, module, batches, lambda batch: batch.call(module)) for one in components]
+        return [_with_own(one, module, batches, lambda batch: batch.call(module)) for one in chains]
 
 
 @torch.inference_mode(False)
 def replayed(
     network: Network,
-    component: WeightDistribution,
+    chain: WeightDistribution,
     batches: list[Arguments],
     called: str,
     modes: dict[str, bool],
 ) -> WeightDistribution:
     """Measures on a loop's own calls of the module named `called`, with each module in the mode it had.
 
-    Where they cannot be repeated the component stays as it is, and prediction says what it lacks.
+    Where they cannot be repeated the chain stays as it is, and prediction says what it lacks.
     """
     module, like = _copy_to_measure(network)
     for name, part in module.named_modules():
@@ -135,9 +129,9 @@ def replayed(
     with _own_generators(like), contextlib.suppress(Exception):
         batches = [batch.to(like) for batch in batches]
         if call := _repeat_of(module, module.get_submodule(called), batches[0]):
-            _rest_steady_layers(module, call, batches[0])
-            return _with_own(component, module, batches, call)
-    return component
+            _steady_layers_to_eval(module, call, batches[0])
+            return _with_own(chain, module, batches, call)
+    return chain
 
 
 def _copy_to_measure(network: Network) -> tuple[nn.Module, Tensor]:
@@ -174,7 +168,7 @@ def _repeat_of(module: nn.Module, called: nn.Module, example: Arguments) -> Call
     return functools.partial(call, module) if all(torch.equal(*pair) for pair in pairs) else None
 
 
-def _rest_steady_layers(module: nn.Module, call: Call, example: Arguments) -> None:
+def _steady_layers_to_eval(module: nn.Module, call: Call, example: Arguments) -> None:
     """A frozen layer that no trained weight comes before has the same statistics under every draw."""
     steady = {
         layer for layer in batch_norm_layers(module) if not any(p.requires_grad for p in layer.parameters())
@@ -195,18 +189,11 @@ def _rest_steady_layers(module: nn.Module, call: Call, example: Arguments) -> No
 
 @torch.no_grad()
 def _with_own(
-    component: WeightDistribution, module: nn.Module, batches: list[Arguments], call: Call
+    chain: WeightDistribution, module: nn.Module, batches: list[Arguments], call: Call
 ) -> WeightDistribution:
     if not tracking_layers(module):
-        return component
-    inner, kept = unwrapped(component)
-    if not isinstance(inner, Draws):
-        pool = wrapped(replace(inner, statistics=[{}] * BATCH_NORM_POOL), kept).sample(BATCH_NORM_POOL, 0)
-        return wrapped(replace(inner, statistics=_measured(module, pool, batches, call)), kept)
-    found = _measured(module, component.sample(len(inner.draws), 0), batches, call)
-    fixed = {name: value for name, value in inner.fixed.items() if name not in found[0]}
-    draws = [draw | own for draw, own in zip(inner.draws, found, strict=True)]
-    return wrapped(replace(inner, fixed=fixed, draws=draws), kept)
+        return chain
+    return chain.with_statistics(lambda draws: _measured(module, draws, batches, call))
 
 
 def _measured(

@@ -1,6 +1,7 @@
 """The one object that every method ends in."""
 
 import copy
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,29 +16,30 @@ from dither._model import (
     MODEL,
     Arguments,
     Batch,
-    Batches,
+    Inputs,
+    Network,
     Values,
-    as_inputs,
+    as_data,
     spread_rows,
     unprefixed,
 )
-from dither._posterior import _batch_norm, _file
+from dither._posterior import _batch_norm
 from dither._posterior._arviz import to_datatree
 from dither._posterior._assessment import diagnose, read, scores
-from dither._posterior._distributions import WeightDistribution, unwrapped
-from dither._posterior._file import traits_of
-from dither._posterior._pool import DEFAULT_DRAWS, HowMany, Pool
+from dither._posterior._distributions import WeightDistribution
+from dither._posterior._file import parts_to_tree
+from dither._posterior._parts import DEFAULT_DRAWS, HowMany, Parts
 from dither._posterior._pruning import Pruner, pruned_fraction, signal_to_noise
-from dither._prediction import predict
+from dither._posterior._runner import Runner
+from dither._prediction import outside_transforms
 from dither._replacing import PathLike
-from dither._traits import Traits
 from dither.diagnostics import Diagnosis
 from dither.errors import DitherWarning, InputError, StateError
 
 _FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
 
 
-class Posterior(Pool):
+class Posterior:
     """A snapshot of a distribution over a module's weights. Later training does not change it.
 
     Get one from `optimizer.posterior()`, `dither.fit` or `dither.load`. Wherever a method takes `draws`,
@@ -45,33 +47,35 @@ class Posterior(Pool):
     32, or more where `fit` had few rows for a small model.
     """
 
+    def __init__(
+        self, network: Network, likelihood: Any, chains: list[WeightDistribution], record: dict[str, Any]
+    ) -> None:
+        self._parts = Parts(network, likelihood, chains, record)
+        self._runner = Runner(self._parts)
+
     @property
     def settings(self) -> dict[str, Any]:
         """How it was fitted: the method, `num_data`, the prior, the temperature or KL weight."""
-        return copy.deepcopy(self._record["settings"])
-
-    @property
-    def _traits(self) -> Traits:
-        return traits_of(self._record)
+        return copy.deepcopy(self._parts.record["settings"])
 
     @property
     def history(self) -> list[dict[str, float]]:
         """What `fit` measured as it went: `chain`, `epoch`, `step`, `nll`, `kl`, `validation_nll`."""
-        return copy.deepcopy(self._record.get("history", []))
+        return copy.deepcopy(self._parts.record.get("history", []))
 
     @property
     def num_draws(self) -> int | None:
         """The number of stored draws: 1 for a point, None for a mean-field posterior."""
-        return self._stored_draws
+        return self._parts.stored_draws or None
 
     @property
     def num_chains(self) -> int:
-        return len(self._components)
+        return len(self._parts.chains)
 
     @property
     def pruned_fraction(self) -> float:
         """The share of the weights that `prune` has removed."""
-        return pruned_fraction(self._components[0], self._network.trained)
+        return pruned_fraction(self._parts.chains[0], self._parts.network.trained)
 
     @property
     def mean(self) -> Values:
@@ -86,22 +90,21 @@ class Posterior(Pool):
     @property
     def likelihood(self) -> Any:
         """A copy of the likelihood, with its parameters at their posterior mean."""
-        values = unprefixed(LIKELIHOOD, next(self._draws(1, 0)))
-        means = {name: self._moments(LIKELIHOOD + name)[0].to(value) for name, value in values.items()}
-        return self._likelihood_with(means)
+        parts = self._parts
+        own = {name: value for name, value in next(parts.draws(1, 0)).items() if name.startswith(LIKELIHOOD)}
+        return parts.likelihood_with({name: parts.moments(name)[0].to(value) for name, value in own.items()})
 
     def sample(self, draws: HowMany = "auto", *, seed: int = 0) -> Values:
         """The weights of each draw on a leading axis, by name. `outputs` uses the same ones."""
         drawn = [
-            {name: values[name].clone() for name in self._network.trained}
-            for values in self._draws(draws, seed)
+            {name: values[name].clone() for name in self._parts.network.trained}
+            for values in self._parts.draws(draws, seed)
         ]
         return unprefixed(MODEL, {name: torch.stack([one[name] for one in drawn]) for name in drawn[0]})
 
     def draw_weights(self, draws: HowMany = "auto") -> Tensor:
         """Each draw's share of an average: equal within a chain, unless its step size changed."""
-        chains = [component.shares(count) for component, count in self._allot(draws)]
-        return torch.cat(chains) / len(chains)
+        return self._parts.shares(draws)
 
     def outputs(
         self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
@@ -113,7 +116,7 @@ class Posterior(Pool):
         it is. They are differentiable with respect to inputs that require grad.
         """
         inputs, batch_size = self._inputs(x, batch_size)
-        return self._run(inputs, draws, seed, batch_size)[0]
+        return self._runner.run(inputs, draws, seed, batch_size)[0]
 
     def predict(
         self, x: Any, draws: HowMany = "auto", *, seed: int = 0, batch_size: int | None = 1024
@@ -125,7 +128,7 @@ class Posterior(Pool):
         """
         self._check_likelihood("predict()", " outputs() works without one.")
         inputs, batch_size = self._inputs(x, batch_size)
-        return self._predict(self._outputs(inputs, draws, seed, batch_size), draws)
+        return self._runner.predict(self._runner.outputs(inputs, draws, seed, batch_size), draws)
 
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
@@ -133,8 +136,9 @@ class Posterior(Pool):
         `x` is a few hundred training inputs. `fit` and `BayesByBackprop.posterior` do this themselves, so it
         is mainly for use after pruning. Frozen layers keep their statistics.
         """
-        components = _batch_norm.updated(self._network, self._components, x, batch_size)
-        return Posterior(self._network, self._likelihood, components, self._record)
+        return rebuilt(
+            self, chains=_batch_norm.updated(self._parts.network, self._parts.chains, x, batch_size)
+        )
 
     def chain(self, index: int) -> "Posterior":
         """The posterior of one chain alone."""
@@ -142,12 +146,12 @@ class Posterior(Pool):
             raise InputError(f"There is no chain {index}: they run from 0 to {self.num_chains - 1}.")
         if self.num_chains == 1:
             return self
-        index, record = int(index), dict(self._record)
+        index, record = int(index), dict(self._parts.record)
         record.pop("assessment", None)
         record["history"] = [entry for entry in self.history if entry["chain"] == index]
         if "evidence" in record:
             record["evidence"] = [record["evidence"][index]]
-        return Posterior(self._network, self._likelihood, [self._components[index]], record)
+        return rebuilt(self, chains=[self._parts.chains[index]], record=record)
 
     def signal_to_noise(self) -> Values:
         """|μ|/σ of each weight that has a spread, by name. A pruned weight's is 0."""
@@ -181,7 +185,7 @@ class Posterior(Pool):
         _checks.one_of("metric", metric, ["nll", "error"])
         if fraction is not None:
             fraction = _checks.number("fraction", fraction, at_least=0, below=1)
-            pruner = Pruner(self._components[0], self._ratios())
+            pruner = Pruner(self._parts.chains[0], self._ratios())
             return self._with(pruner.without(pruner.count_for(fraction)))
 
         allowed = _checks.number("tolerance", tolerance, at_least=0)
@@ -244,7 +248,7 @@ class Posterior(Pool):
         It keeps all of a normal mean-field posterior. Of stored draws it loses the correlations. Pruned
         weights stay zero under it.
         """
-        emptied = [name for name, one in unwrapped(self._components[0])[1].items() if not len(one.index)]
+        emptied = [name for name, one in self._parts.chains[0].masks.items() if not len(one.index)]
         std = {
             name: value
             for name, value in self.std.items()
@@ -259,41 +263,42 @@ class Posterior(Pool):
 
     def to_arviz(self, x: Any = None, draws: int | None = None) -> Any:
         """An ArviZ DataTree of `draws` draws a chain: the weights, and the outputs on `x` if given."""
-        sizes = [component.size for component in self._components if component.size]
-        wanted = min(sizes, default=DEFAULT_DRAWS) if draws is None else _checks.count("draws", draws)
-        return to_datatree(self._network, self._components, min([wanted, *sizes]), x)
+        count = min(chain.size for chain in self._parts.chains) or DEFAULT_DRAWS
+        count = count if draws is None else _checks.count("draws", draws)
+        return to_datatree(self._parts, min(chain.available(count) for chain in self._parts.chains), x)
 
     def save(self, path: PathLike) -> None:
         """Writes one safetensors file, atomically. `dither.load(path, model)` opens it."""
-        tree = _file.describe_posterior(self._network, self._likelihood, self._components)
-        _archive.write(path, "posterior", tree | {"record": self._record})
+        _archive.write(path, "posterior", parts_to_tree(self._parts))
 
     def __repr__(self) -> str:
-        settings = self._record["settings"]
+        settings = self._parts.record["settings"]
         weights = sum(
-            self._network.module.get_parameter(name.removeprefix(MODEL)).numel()
-            for name in self._network.trained
+            self._parts.network.module.get_parameter(name.removeprefix(MODEL)).numel()
+            for name in self._parts.network.trained
         )
         shown = [f"method={settings['method']!r}", f"weights={weights}"]
         if self.pruned_fraction:
             shown.append(f"pruned={self.pruned_fraction:.2%}")
-        if len(self._components) > 1:
-            shown.append(f"chains={len(self._components)}")
+        if self.num_chains > 1:
+            shown.append(f"chains={self.num_chains}")
         if self.num_draws not in (None, 1):
             shown.append(f"draws={self.num_draws}")
         shown += [
             f"{name}={settings[name]}" for name in ("temperature", "kl_weight") if settings.get(name, 1) != 1
         ]
-        if self._likelihood is not None:
-            shown.append(f"likelihood={type(self._likelihood).__name__}")
+        if self._parts.likelihood is not None:
+            shown.append(f"likelihood={type(self._parts.likelihood).__name__}")
         return f"Posterior({', '.join(shown)})"
 
-    def _inputs(self, x: Any, batch_size: int | None) -> tuple[Arguments | Batches, int | None]:
+    def _inputs(self, x: Any, batch_size: int | None) -> tuple[Inputs, int | None]:
         if batch_size is not None:
             batch_size = _checks.count("batch_size", batch_size)
-        inputs = as_inputs(x, batch_size)
-        was_trained_under_them = self._record["settings"].get("kept_statistics")
-        if not was_trained_under_them and _batch_norm.lacks_statistics(self._network, self._components[0]):
+        inputs = as_data(x).inputs(batch_size)
+        was_trained_under_them = self._parts.record["settings"].get("kept_statistics")
+        if not was_trained_under_them and _batch_norm.lacks_statistics(
+            self._parts.network, self._parts.chains[0]
+        ):
             warnings.warn(
                 "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
                 "too much. Use posterior.update_batch_norm(x) with some training inputs.",
@@ -303,38 +308,71 @@ class Posterior(Pool):
         return inputs, batch_size
 
     def _check_likelihood(self, what: str, otherwise: str = "") -> None:
-        if self._likelihood is None:
+        if self._parts.likelihood is None:
             raise StateError(
                 f'{what} needs a likelihood: take the posterior with posterior(likelihood="categorical"), '
                 f"say.{otherwise}"
             )
 
     def _ratios(self) -> Values:
-        return signal_to_noise(self._components, self._network.trained, self._record["settings"])
+        return signal_to_noise(self._parts)
 
     def _trials(
         self, rows: list[Batch], draws: HowMany, seed: int
     ) -> tuple[Pruner, Callable[[int], dict[str, float]]]:
         """A pruner, and a function that scores it with so many weights removed."""
         self._check_likelihood("Scoring a pruned posterior")
-        pruner = Pruner(self._components[0], self._ratios())
+        pruner = Pruner(self._parts.chains[0], self._ratios())
 
         def score(count: int) -> dict[str, float]:
             return scores(self._with(pruner.without(count), rows[0][0]), rows, draws, seed)
 
         return pruner, score
 
-    def _with(self, component: WeightDistribution, x: Arguments | None = None) -> "Posterior":
+    def _with(self, chain: WeightDistribution, x: Arguments | None = None) -> "Posterior":
         """`x` is for a pool of draws, whose BatchNorm statistics pruning has discarded."""
-        record = dict(self._record)
-        if component is not self._components[0]:
-            if x is not None and getattr(unwrapped(self._components[0])[0], "statistics", None):
+        record, before = dict(self._parts.record), self._parts.chains[0]
+        if chain is not before:
+            if x is not None and chain.shares_statistics and not before.shares_statistics:
                 some = x.take(spread_rows(x.rows, _batch_norm.BATCH_NORM_ROWS))
-                (component,) = _batch_norm.updated(self._network, [component], some, 128)
+                (chain,) = _batch_norm.updated(self._parts.network, [chain], some, 128)
             # How well the chain mixed still holds. How well it predicted does not.
             record["assessment"] = {k: v for k, v in record.get("assessment", {}).items() if k == "mixing"}
-        return Posterior(self._network, self._likelihood, [component], record)
+        return rebuilt(self, chains=[chain], record=record)
 
-    def _predict(self, outputs: Tensor, draws: HowMany) -> Any:
-        likelihoods = [one for chain, count in self._allot(draws) for one in self._likelihoods(chain, count)]
-        return predict(outputs, self.draw_weights(draws), likelihoods, self._record.get("target_shape"))
+    @functools.cached_property
+    @outside_transforms()
+    def _summary(self) -> tuple[Values, Values]:
+        """The means and the standard deviations."""
+        mean, std = {}, {}
+        for name, like in self._parts.network.module.named_parameters():
+            if MODEL + name in self._parts.network.trained:
+                first, variance = self._parts.moments(MODEL + name)
+                mean[name], std[name] = first.to(like), variance.sqrt().to(like)
+        return mean, std
+
+    # Old names, until their callers have switched.
+    _network = property(lambda self: self._parts.network)
+    _likelihood = property(lambda self: self._parts.likelihood)
+    _components = property(lambda self: self._parts.chains)
+    _record = property(lambda self: self._parts.record)
+    _traits = property(lambda self: self._parts.traits)
+    _allot = property(lambda self: self._parts.allot)
+    _draws = property(lambda self: self._parts.draws)
+    _likelihood_with = property(lambda self: self._parts.likelihood_with)
+    _outputs = property(lambda self: self._runner.outputs)
+    _settle = property(lambda self: self._runner.settle)
+    _predict = property(lambda self: self._runner.predict)
+
+    def _likelihoods(self, chain: WeightDistribution, count: int) -> list[Any]:
+        return self._parts._replace(chains=[chain]).likelihoods(count)
+
+
+def parts_of(posterior: Posterior) -> Parts:
+    """For the rest of dither. A function, so that users see no more names on the class."""
+    return posterior._parts
+
+
+def rebuilt(posterior: Posterior, **parts: Any) -> Posterior:
+    """With some of its `Parts` replaced."""
+    return Posterior(*posterior._parts._replace(**parts))

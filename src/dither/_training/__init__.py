@@ -1,5 +1,5 @@
 """`dither.fit`."""
 
-from dither._training._chains import NotDense, checked_layers
+from dither._training._chains import checked_layers
 from dither._training._fit import fit
 from dither._training._plan import METHODS

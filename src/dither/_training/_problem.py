@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from dither._model import Values
-from dither._posterior import Mask, Posterior, unwrapped
+from dither._posterior import Mask, Posterior, parts_of
 from dither._training._start import first_values
 
 
@@ -50,4 +50,4 @@ class Problem:
     @property
     def kept(self) -> dict[str, Mask]:
         """What pruning has left of each tensor."""
-        return {} if self.start is None else unwrapped(self.start._components[0])[1]
+        return {} if self.start is None else parts_of(self.start).chains[0].masks

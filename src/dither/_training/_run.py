@@ -11,7 +11,7 @@ from torch import Tensor
 from dither import _checks, _random
 from dither._kernels import derive_key
 from dither._methods import Sampler
-from dither._model import MODEL, Network, Source, Values, prefixed, unprefixed
+from dither._model import MODEL, Network, NotDense, Source, Values, prefixed, unprefixed
 from dither._optim import Start, describe, held_at_zero
 from dither._posterior import (
     SKILL_ROWS,
@@ -23,7 +23,7 @@ from dither._posterior import (
     rebuild_component,
     with_fixed,
 )
-from dither._training._chains import Chain, CompiledChain, NotDense, rows_of, run_together
+from dither._training._chains import Chain, CompiledChain, rows_of, run_together
 from dither._training._checkpoint import Checkpoint, deferred_interrupt
 from dither._training._cost import counting
 from dither._training._exact_moves import BiasMove, Rescaling, Rotation

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dither._kernels import inverse_softplus, softplus
 from dither._model import Values
-from dither._posterior import Draws, WeightDistribution, spread_all, take_all, unwrapped, wrapped
+from dither._posterior import WeightDistribution
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,26 +87,19 @@ class Standardiser:
 
 
 def folded(
-    component: WeightDistribution,
+    chain: WeightDistribution,
     standardisers: Sequence[Standardiser],
     prefix: str,
     store: Callable[[Values], Values],
 ) -> WeightDistribution:
     """`store` is given the new tensors of each stored draw, and may move them to disk."""
-    inner, kept = unwrapped(component)
-    names = {prefix + name for one in standardisers for pair in one.pairs for name in pair if name}
 
     def changed(values: Values, fold: Callable[..., Values] = Standardiser.fold) -> Values:
-        values = spread_all(kept, {name: value for name, value in values.items() if name in names})
         for one in standardisers:
             values = fold(one, values, prefix)
-        return take_all(kept, values)
+        return values
 
-    inner = replace(inner, fixed=inner.fixed | changed(inner.fixed))
-    if isinstance(inner, Draws):
-        return wrapped(replace(inner, draws=[draw | store(changed(draw)) for draw in inner.draws]), kept)
-    rho = inner.rho | changed(inner.rho, Standardiser.fold_rho)
-    return wrapped(replace(inner, mean=inner.mean | changed(inner.mean), rho=rho), kept)
+    return chain.map_tensors(changed, of_rho=lambda rho: changed(rho, Standardiser.fold_rho), store=store)
 
 
 def attached(layer: nn.Module, *, at_input: bool) -> Standardiser | None:

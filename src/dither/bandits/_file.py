@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from dither._distributed import inner_module
-from dither._posterior import check_architecture, parameter_shapes, some_names
+from dither._model import some_names
+from dither._posterior import check_architecture, parameter_shapes
 from dither.bandits import _inputs
 from dither.bandits._agent import Agent
 from dither.bandits._greedy import EpsilonGreedyAgent, GreedyAgent

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from dither._methods import BayesByBackprop
-from dither._model import set_training_mode
+from dither._model import NotDense, set_training_mode
 from dither._optim import held_at_zero
-from dither._training import METHODS, NotDense, checked_layers
+from dither._training import METHODS, checked_layers
 from dither.bandits._noise import ActionNoise
 from dither.bandits._settings import Settings
 from dither.errors import InputError

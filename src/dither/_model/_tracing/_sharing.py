@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dither._model._arguments import Arguments, Values
 from dither._model._tracing._recording import record
-from dither._model._tracing._tape import OffTheTape, Tape
+from dither._model._tracing._tape import OtherPath, Tape
 
 
 def varying_names(tensors: Values, draws: Iterable[Values]) -> set[str]:
@@ -96,7 +96,7 @@ class SharedPasses:
         try:
             inputs = {name: _laid_out_as(self._tensors[name], values[name]) for name in tape.inputs}
             return tape.play(inputs).clone()  # it may be a view of a draw that the next one overwrites
-        except (OffTheTape, RuntimeError, IndexError):
+        except (OtherPath, RuntimeError, IndexError):
             return None
 
 

@@ -35,7 +35,7 @@ class Step:
         return [value for value in leaves([self.arguments, self.keywords]) if type(value) is Ref]
 
 
-class OffTheTape(Exception):
+class OtherPath(Exception):
     """With these values the model might have taken another path."""
 
 
@@ -67,7 +67,7 @@ class Tape:
                 keywords = {name: _filled(value, values) for name, value in step.keywords.items()}
                 results = list(leaves(step.operator(*_filled(step.arguments, values), **keywords)))
                 if step.seen is not None and step.seen != visible(results):
-                    raise OffTheTape
+                    raise OtherPath
                 for ref, result in zip(step.results, results, strict=True):
                     if ref is not None:
                         values[ref.index] = result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dither import _checks, metrics
 from dither._model import Arguments, Batch, as_source
-from dither._posterior._pool import HowMany
+from dither._posterior._parts import HowMany
 from dither._prediction import Classification, Regression
 
 if TYPE_CHECKING:

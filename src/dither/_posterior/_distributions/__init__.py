@@ -1,13 +1,8 @@
 """Distributions over weights. A posterior has one for each chain."""
 
-from dither._posterior._distributions._components import (
-    Draws,
-    MeanField,
-    Pruned,
-    WeightDistribution,
-    unwrapped,
-    with_fixed,
-    wrapped,
-)
+from dither._posterior._distributions._distribution import WeightDistribution, chain_from_tree
+from dither._posterior._distributions._draws import Draws
 from dither._posterior._distributions._families import Family
 from dither._posterior._distributions._mask import Mask, spread_all, take_all
+from dither._posterior._distributions._masked import with_fixed, wrapped
+from dither._posterior._distributions._mean_field import BATCH_NORM_POOL, MeanField

@@ -1,8 +1,14 @@
 """Which weights of a tensor pruning has kept. Only those are stored, drawn and trained, as a vector."""
 
+import math
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
+
+from dither._model import some_names
+from dither.errors import FileError
 
 
 class Mask:
@@ -10,13 +16,22 @@ class Mask:
         self.mask = mask
         self.index = mask.flatten().nonzero()[:, 0]
 
-    @classmethod
-    def from_bits(cls, bits: Tensor, shape: list[int]) -> "Mask":
-        flat = np.unpackbits(bits.numpy(), count=torch.Size(shape).numel())
-        return cls(torch.from_numpy(flat).bool().reshape(shape))
+    def to_tree(self) -> dict[str, Any]:
+        return {
+            "shape": list(self.mask.shape),
+            "bits": torch.from_numpy(np.packbits(self.mask.cpu().numpy())),
+        }
 
-    def bits(self) -> Tensor:
-        return torch.from_numpy(np.packbits(self.mask.cpu().numpy()))
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any], path: Any, name: str) -> "Mask":
+        bits, shape, weights = tree["bits"], tree["shape"], math.prod(tree["shape"])
+        # Unpacking would fill a short mask up with zeros.
+        if bits.dtype != torch.uint8 or bits.shape != (math.ceil(weights / 8),) or min([0, *shape]) < 0:
+            raise FileError(
+                f"{path} is inconsistent: its pruning mask for {some_names([name])} lacks one bit for each "
+                f"weight of shape {tuple(shape)}."
+            )
+        return cls(torch.from_numpy(np.unpackbits(bits.numpy(), count=weights)).bool().reshape(shape))
 
     def take(self, values: Tensor) -> Tensor:
         return values.take(self.index.to(values.device))

@@ -20,7 +20,7 @@ from dither._posterior._export._fidelity import difference
 from dither._posterior._export._pruned import precompute
 from dither._posterior._export._summaries import summary_for
 from dither._posterior._export._tracing import trace, tracing
-from dither._posterior._pool import HowMany
+from dither._posterior._parts import HowMany
 from dither._replacing import PathLike, replacing
 from dither.errors import DitherWarning, InputError
 
@@ -42,13 +42,13 @@ def export(
     variable_axes: VariableAxes = (),
 ) -> None:
     kind = _format(path)
-    inputs = Example(example, variable_axes, posterior._network)
+    inputs = Example(example, variable_axes, posterior._parts.network)
     summary = summary_for(posterior, inputs.arguments, draws, interval)
     # Of a pruned dense stack, this is the network without its dead units.
-    network, drawn = posterior._runnable(inputs.arguments, draws, seed, sparse=False)
+    network, drawn = posterior._runner.runnable(inputs.arguments, draws, seed, sparse=False)
     model = copy_sharing_parameters(network.module)
     drawn = precompute(model, drawn, sparse=kind.has_sparse_product)
-    one_draw = OneDraw(model, posterior._likelihood_with({}), inputs, summary).eval()
+    one_draw = OneDraw(model, posterior._parts.likelihood_with({}), inputs, summary).eval()
     stacks = stack_draws(one_draw, drawn, summary.count, kind.most_bytes)
     with replacing(path) as partial, partial.open("wb") as file:
         with tracing(inputs):

@@ -8,7 +8,7 @@ from torch import Tensor, distributions, nn
 from dither import _checks
 from dither._model import Arguments
 from dither._posterior._export._interval import Interval
-from dither._posterior._pool import HowMany
+from dither._posterior._parts import HowMany
 from dither._prediction import Classification, Regression, class_fields, remade, widened
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical

@@ -24,7 +24,7 @@ class Linear(NamedTuple):
 
 
 class CompactNetwork(nn.Module):
-    """Its parameters hold the kept weights alone, as a pruned component's `inner` gives them.
+    """Its parameters hold the kept weights alone, as a pruned chain's `unmasked` gives them.
 
     A unit that no output depends on is left out. So is one that does not depend on the input: its value is
     the same for every row, and is added to the next layer's biases.

@@ -8,18 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from dither._model import MODEL, Arguments, Network, Values, copy_sharing_parameters, prefixed
+from dither._model import (
+    ELEMENTWISE_CALLS,
+    MODEL,
+    Arguments,
+    Network,
+    Values,
+    copy_sharing_parameters,
+    prefixed,
+)
 from dither._posterior._distributions import Mask, spread_all
 from dither._posterior._pruning._compact_network import CompactNetwork, Linear
 from dither.errors import InputError
 
 _TRIAL_ROWS = 4
-_METHODS = {"relu", "relu_", "tanh", "sigmoid", "sin", "abs", "square", "clone", "contiguous"}
-_FUNCTIONS = {
-    *(torch.relu, torch.relu_, torch.tanh, torch.sigmoid, torch.sin, torch.abs, torch.square),
-    *(F.relu, F.relu6, F.leaky_relu, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish, F.softplus),
-    *(F.softsign, F.logsigmoid, F.hardtanh, F.hardswish, F.hardsigmoid),
-}
 
 
 class Compact:
@@ -191,7 +193,7 @@ def _works_on_each_unit(node: fx.Node) -> bool:
         return False
     if node.target is F.dropout:
         return node.kwargs.get("training") is False
-    return node.target in (_METHODS if node.op == "call_method" else _FUNCTIONS)
+    return node.target in ELEMENTWISE_CALLS
 
 
 def _replace(graph: fx.Graph, run: list[fx.Node]) -> None:

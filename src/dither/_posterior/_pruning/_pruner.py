@@ -1,68 +1,56 @@
 """Chooses the weights to remove: those with the least signal-to-noise ratio |μ|/σ, over all tensors."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from dither._model import LIKELIHOOD, MODEL, Network, Values, prefixed, unprefixed
-from dither._posterior._distributions import (
-    Draws,
-    Mask,
-    MeanField,
-    Pruned,
-    WeightDistribution,
-    take_all,
-    unwrapped,
-)
+from dither._posterior._distributions import Mask, WeightDistribution, take_all, wrapped
+from dither._posterior._parts import Parts
 from dither.errors import StateError
 
 _FEWEST_KEPT = 2**-12  # where a search starts, as a share
 _BISECTIONS = 5
 
 
-def signal_to_noise(
-    components: list[WeightDistribution], trained: Collection[str], settings: dict[str, Any]
-) -> Values:
+def signal_to_noise(parts: Parts) -> Values:
     """For each tensor that has a spread. A pruned weight's is 0."""
-    inner = unwrapped(components[0])[0]
-    if settings["method"] == "map" or inner.size == 1 or settings.get("temperature") == 0:
+    chains, settings = parts.chains, parts.record["settings"]
+    if parts.traits.is_point or chains[0].size == 1 or settings.get("temperature") == 0:
         cause = "was sampled at temperature 0" if settings.get("temperature") == 0 else "is one point"
         raise StateError(
-            f"This posterior {cause if len(components) == 1 else 'is made of points'}, so it has no spread "
+            f"This posterior {cause if len(chains) == 1 else 'is made of points'}, so it has no spread "
             'and no signal-to-noise ratio. Fit with method="bbb", or store more draws of a sampler.'
         )
-    if len(components) > 1:
+    if len(chains) > 1:
         raise StateError(
-            f"This posterior pools {len(components)} chains. The same weight plays a different part in each, "
+            f"This posterior pools {len(chains)} chains. The same weight plays a different part in each, "
             "so a signal-to-noise ratio across them means nothing. Take one chain, as in "
             "posterior.chain(0).prune(...), or fit with chains=1."
         )
     ratios = {}
-    for name in _random(inner, trained):
-        mean, variance = components[0].moments(name)
+    for name in _random(chains[0], parts.network.trained):
+        mean, variance = chains[0].moments(name)
         ratios[name] = torch.where(mean == 0, 0, mean.abs() / variance.sqrt()).float()
     if not any(ratio.numel() for ratio in ratios.values()):
         raise StateError("Every weight of this posterior is a point, so none has a signal-to-noise ratio.")
     return ratios
 
 
-def pruned_fraction(component: WeightDistribution, trained: Collection[str]) -> float:
+def pruned_fraction(chain: WeightDistribution, trained: Collection[str]) -> float:
     """Further training may have added tensors that were never pruned, or frozen some that were."""
-    inner, kept = unwrapped(component)
-    if not kept:
+    if not (kept := chain.masks):
         return 0.0
-    values = inner.mean if isinstance(inner, MeanField) else inner.draws[-1]
-    added = sum(values[name].numel() for name in _random(inner, trained) if name not in kept)
+    values = chain.unmasked.varying
+    added = sum(values[name].numel() for name in _random(chain, trained) if name not in kept)
     weights = sum(one.mask.numel() for one in kept.values())
     return (weights - sum(len(one.index) for one in kept.values())) / max(weights + added, 1)
 
 
-def has_steady_matrix(component: WeightDistribution, network: Network) -> bool:
+def has_steady_matrix(chain: WeightDistribution, network: Network) -> bool:
     """Whether all draws have some matrix in common, and so perhaps work that is worth doing only once."""
-    drawn = set(_random(unwrapped(component)[0], network.trained))
+    drawn = set(_random(chain, network.trained))
     tensors = prefixed(MODEL, [*network.module.named_parameters(), *network.module.named_buffers()])
     return any(tensor.ndim > 1 for name, tensor in tensors.items() if name not in drawn)
 
@@ -70,9 +58,9 @@ def has_steady_matrix(component: WeightDistribution, network: Network) -> bool:
 class Pruner:
     """Prunes one chain to any depth."""
 
-    def __init__(self, component: WeightDistribution, ratios: Values) -> None:
-        self._component, self._shapes = component, {name: ratio.shape for name, ratio in ratios.items()}
-        self._inner, self._kept = unwrapped(component)
+    def __init__(self, chain: WeightDistribution, ratios: Values) -> None:
+        self._chain, self._shapes = chain, {name: ratio.shape for name, ratio in ratios.items()}
+        self._kept = chain.masks
         # What is already pruned ranks below any weight that merely has a mean of zero.
         ranked = (
             ratio.masked_fill(~self._kept[name].mask.cpu(), -1) if name in self._kept else ratio
@@ -87,7 +75,7 @@ class Pruner:
     def without(self, count: int) -> WeightDistribution:
         """With this many weights removed in all. Those already removed never come back."""
         if count <= self.pruned:
-            return self._component
+            return self._chain
         threshold = np.partition(self._ratios, count - 1)[count - 1]
         mask = self._ratios >= threshold
         mask[np.flatnonzero(self._ratios == threshold)[: count - (len(mask) - mask.sum())]] = False
@@ -96,19 +84,13 @@ class Pruner:
             name: Mask(part.reshape(shape).clone())
             for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
-        # Where each kept weight lies among those that the component stores now.
+        # Where each kept weight lies among those that the chain stores now.
         among = {
             name: Mask(self._kept[name].take(one.mask)) if name in self._kept else one
             for name, one in kept.items()
         }
-        inner: Draws | MeanField = self._inner
-        if isinstance(inner, MeanField):
-            # The kept weights get other noise, to which the pool's statistics do not belong.
-            mean, rho = take_all(among, inner.mean), take_all(among, inner.rho)
-            inner = replace(inner, mean=mean, rho=rho, statistics=[])
-        else:
-            inner = replace(inner, draws=[take_all(among, draw) for draw in inner.draws])
-        return Pruned(inner, self._kept | kept)
+        inner = self._chain.unmasked.map_tensors(lambda values: take_all(among, values))
+        return wrapped(inner, self._kept | kept)
 
     def most_that(self, passes: Callable[[int], bool]) -> int:
         """The largest count found to pass. It comes from the sparse end, where a trial costs least."""
@@ -123,10 +105,8 @@ class Pruner:
         return count
 
 
-def _random(inner: Draws | MeanField, trained: Collection[str]) -> list[str]:
-    if isinstance(inner, MeanField):
-        return [name for name in trained if name in inner.mean]
+def _random(chain: WeightDistribution, trained: Collection[str]) -> list[str]:
     # A likelihood that is part of the model has its parameters under two names. They are not weights.
-    last = inner.draws[-1]
+    last = chain.unmasked.varying
     own = unprefixed(LIKELIHOOD, last).values()
     return [name for name in trained if name in last and not any(last[name].equal(value) for value in own)]

@@ -8,7 +8,6 @@ import copy
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from dither import _random, likelihoods
 from dither._model import LIKELIHOOD, Source, Tensors
-from dither._posterior import DEFAULT_DRAWS, Draws, Posterior, unwrapped, wrapped
+from dither._posterior import DEFAULT_DRAWS, Posterior, Runner, parts_of, rebuilt
 from dither._training._adjusting._sample import centers_and_targets, columns
 from dither._training._plan import Plan, Planner
 from dither._training._problem import Problem
@@ -60,8 +59,9 @@ def cross_validate(
             run, plan = Run(problem, seed, team.alone(), afresh=afresh), planner(rows, epochs=epochs)
             run.compile(plan, rows, compiled=compiled and None)
             pilot = run.carry_out(plan, rows, None, None, progress=False)
+            runner = Runner(parts_of(pilot))
             for x, y in source.subset(fold).batches(plan.batch_size):
-                held_out.append((pilot._outputs(x, DEFAULT_DRAWS, 0, None).cpu().double(), y.cpu().double()))
+                held_out.append((runner.outputs(x, DEFAULT_DRAWS, 0, None).cpu().double(), y.cpu().double()))
         found.append(_best_noise(pilot.likelihood, held_out, factors))
     best = max((scores for _, scores in found), key=lambda scores: float(scores.mean().nan_to_num(-math.inf)))
     return next(
@@ -74,16 +74,10 @@ def cross_validate(
 def with_noise(posterior: Posterior, noise: Tensor) -> Posterior:
     likelihood = _at_level(posterior.likelihood, noise)
     learned = {LIKELIHOOD + name: value.detach() for name, value in likelihood.named_parameters()}
-    components = []
-    for inner, kept in map(unwrapped, posterior._components):
-        like = next(inner.sample(1, 0))
-        if isinstance(inner, Draws):
-            inner = replace(
-                inner, draws=[{n: v for n, v in one.items() if n not in learned} for one in inner.draws]
-            )
-        fixed = inner.fixed | {name: value.to(like[name]) for name, value in learned.items()}
-        components.append(wrapped(replace(inner, fixed=fixed), kept))
-    return Posterior(posterior._network, likelihood, components, posterior._record)
+    like = next(parts_of(posterior).draws(1, 0))
+    learned = {name: value.to(like[name]) for name, value in learned.items()}
+    chains = [chain.with_fixed(learned) for chain in parts_of(posterior).chains]
+    return rebuilt(posterior, likelihood=likelihood, chains=chains)
 
 
 def _best_noise(

@@ -1,6 +1,6 @@
 """Tells whether a fit can use the compiled loop, and describes its network for that."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from dither import likelihoods
 from dither._kernels import Layer, Loss
 from dither._logistic_mixture import Scale
-from dither._model import Source
+from dither._model import NotDense, Source, as_dense
 from dither._optim import is_built_in
-from dither._training._plan import Plan
+from dither._training._plan import METHODS, Plan
 from dither._training._standardising import Standardiser, attached
 
 # Beyond this a step is mostly matrix products, which torch spreads over the cores.
@@ -20,25 +20,10 @@ _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_
 _NO_ACTIVATION = "leaky_relu", 1.0
 
 
-class NotDense(Exception):
-    """Says what keeps a fit out of the compiled loop."""
-
-
 def layers_of(module: nn.Module) -> list[Layer]:
-    layers: list[Layer] = []
-    for part in _parts(module):
-        if type(part) is nn.Linear:
-            if layers and layers[-1].activation is None:
-                layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *_NO_ACTIVATION)
-            layers.append(Layer(part.weight, part.bias))
-            continue
-        activation = _activation(part)
-        if not layers or layers[-1].activation:
-            raise NotDense(f"its {type(part).__name__} does not follow a Linear layer")
-        layers[-1] = Layer(layers[-1].weight, layers[-1].bias, *activation)
-    if not layers or layers[-1].activation:
-        raise NotDense("the model does not end in a Linear layer")
-    return layers
+    *hidden, last = as_dense(module)
+    layers = [Layer(one.linear.weight, one.linear.bias, *(one.kernel or _NO_ACTIVATION)) for one in hidden]
+    return [*layers, Layer(last.linear.weight, last.linear.bias)]
 
 
 def checked_layers(model: nn.Module, loss: Loss) -> list[Layer]:
@@ -90,17 +75,9 @@ def rows_of(
     return x.to("cpu", torch.float32).contiguous(), targets.to("cpu", torch.float32).contiguous()
 
 
-def _parts(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module) is nn.Sequential:
-        for part in module:
-            yield from _parts(part)
-    elif not (type(module) is nn.Identity or (type(module) is nn.Dropout and module.p == 0)):
-        yield module
-
-
 def _standardisers(module: nn.Module) -> tuple[Standardiser | None, Standardiser | None]:
-    parts = list(_parts(module))
-    return attached(parts[0], at_input=True), attached(parts[-1], at_input=False)
+    layers = as_dense(module)
+    return attached(layers[0].linear, at_input=True), attached(layers[-1].linear, at_input=False)
 
 
 def _is_customised(module: nn.Module, known_hooks: Collection[Any] = ()) -> bool:
@@ -109,26 +86,10 @@ def _is_customised(module: nn.Module, known_hooks: Collection[Any] = ()) -> bool
     return any(shared) or any(own) or any(callable(value) for value in vars(module).values())
 
 
-def _activation(part: Any) -> tuple[str, float]:
-    kind = type(part)
-    if kind in (nn.ReLU, nn.LeakyReLU):
-        return "leaky_relu", getattr(part, "negative_slope", 0.0)
-    if kind is nn.ELU:
-        return "elu", part.alpha
-    standard = (kind is nn.GELU and part.approximate == "none") or (
-        kind is nn.Softplus and part.beta == 1 and part.threshold >= 20
-    )
-    if standard or kind in (nn.Tanh, nn.Sigmoid, nn.SiLU):
-        return kind.__name__.lower(), 0.0
-    raise NotDense(
-        f"the model has a {kind.__name__}, which is not a Sequential, a Linear or a known activation"
-    )
-
-
 def _check_options(plan: Plan, groups: list[dict[str, Any]]) -> None:
     options, priors = plan.options, [group["prior"] for group in groups]
     for present, cause in (
-        (plan.method == "hmc", 'method="hmc" is not a minibatch method'),
+        (METHODS[plan.method].traits.needs_loss, f'method="{plan.method}" is not a minibatch method'),
         (not options.get("fused", True), "fused=False"),
         ("max_grad_norm" in options, "max_grad_norm is set"),
         (plan.draws_per_step > 1, "draws_per_step is above 1"),

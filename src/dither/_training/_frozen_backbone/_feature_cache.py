@@ -18,10 +18,10 @@ PROBE_ROWS, _SOME_OF_THEM = 5, [3, 0, 2]
 
 
 class FeatureCache:
-    def __init__(self, module: nn.Module, resting: Collection[str]) -> None:
+    def __init__(self, module: nn.Module, eval_layers: Collection[str]) -> None:
         """`module` is a copy to use up, in which only the trained weights require grad."""
-        self._module, self._resting = module, resting
-        set_training_mode(module, resting)
+        self._module, self._eval_layers = module, eval_layers
+        set_training_mode(module, eval_layers)
         self.layers: dict[str, nn.Module] = dict(tracking_layers(module))
         self.parameters = {name: value for name, value in module.named_parameters() if value.requires_grad}
         self._like = next(iter(self.parameters.values()))
@@ -39,19 +39,19 @@ class FeatureCache:
             raise Inseparable("its frozen part gives other features in eval mode")
         # Two features may agree on so few rows by chance, as masks do.
         found = [at if at in options else options[0] for at, options in enumerate(places)]
-        return {"training": training, "eval": Route(evaluation.program, found)}, features
+        return {"training": training, "eval": Route(evaluation.graph, found)}, features
 
     def route(self, x: Arguments, *, training: bool) -> tuple[Route, list[Tensor]]:
         some = torch.tensor(_SOME_OF_THEM)
         small = Probe(self._record(x.take(some), training)[1], some)
         with _random.rewinding([self._like.device] if self._like.is_cuda else []):
             expected, tape = self._record(x, training)
-        program = HeadGraph(Probe(tape, torch.arange(PROBE_ROWS)), small)
-        if not (features := [one.contiguous() for one in program.features(tape, PROBE_ROWS)]):
+        graph = HeadGraph(Probe(tape, torch.arange(PROBE_ROWS)), small)
+        if not (features := [one.contiguous() for one in graph.features(tape, PROBE_ROWS)]):
             raise Inseparable("its output does not depend on the input")
         if training:
-            self._check_gradients(program, features, expected)
-        return Route(program, list(range(len(features)))), features
+            self._check_gradients(graph, features, expected)
+        return Route(graph, list(range(len(features)))), features
 
     def features(
         self, route: Route, source: Source, batch_size: int, show: Update, *, training: bool
@@ -61,7 +61,7 @@ class FeatureCache:
         done = 0
         # Two rows at least, which BatchNorm needs.
         for x, y in source.batches(max(batch_size, 3)):
-            parts = [*route.program.features(self._record(x, training)[1], len(y)), y]
+            parts = [*route.graph.features(self._record(x, training)[1], len(y)), y]
             if not kept:
                 if (size := sum(part[0].nbytes for part in parts) * source.rows) > _MOST_BYTES:
                     raise Inseparable(f"its features would take {size / 2**30:.1f} GiB, and the limit is 2")
@@ -76,7 +76,7 @@ class FeatureCache:
 
     def _record(self, x: Arguments, training: bool) -> tuple[Tensor, Tape]:
         if training:
-            set_training_mode(self._module, self._resting)
+            set_training_mode(self._module, self._eval_layers)
         else:
             self._module.eval()
         output, tape, obstacle, _ = record(self._module, x.to(self._like).copy(), self.varying)
@@ -87,10 +87,10 @@ class FeatureCache:
             raise Inseparable("it replaces its buffers as it runs")
         return output, tape
 
-    def _check_gradients(self, program: HeadGraph, features: list[Tensor], expected: Tensor) -> None:
+    def _check_gradients(self, graph: HeadGraph, features: list[Tensor], expected: Tensor) -> None:
         """Hooks on gradients, for one, are not on a tape. Dropout repeats the recording's choices here."""
         try:
-            found = program.run(self.varying, features)
+            found = graph.run(self.varying, features)
         except RuntimeError as error:
             raise Inseparable(f"its trained part does not run on stored features ({error})") from error
         if not (found.requires_grad and expected.requires_grad and is_close(expected, found)):

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,20 +13,21 @@ from dither._model import (
     MODEL,
     Arguments,
     Network,
+    NotDense,
     Source,
     Tensors,
     Values,
+    as_dense,
     persistent_buffers,
     prefixed,
     unprefixed,
 )
 from dither._optim import Start
-from dither._posterior import Draws, Posterior, WeightDistribution, unwrapped, with_fixed, wrapped
-from dither._training._chains import NotDense, layers_of
+from dither._posterior import Posterior, parts_of, rebuilt, with_fixed
 from dither._training._cost import cost_of_a_row
 from dither._training._frozen_backbone._feature_cache import PROBE_ROWS, FeatureCache
 from dither._training._frozen_backbone._head_graph import Inseparable
-from dither._training._frozen_backbone._head_module import Replayer, Route, as_dense
+from dither._training._frozen_backbone._head_module import HeadModule, Route, as_sequential
 from dither._training._progress import progress_bar
 from dither._training._start import working_copy
 
@@ -46,7 +46,7 @@ def separate(
     model: nn.Module,
     likelihood: Any,
     trained: Values,
-    resting: Collection[str],
+    eval_layers: Collection[str],
     data: tuple[Source, Source | None],
     start: Posterior | None,
     *,
@@ -60,7 +60,7 @@ def separate(
         if isinstance(likelihood, nn.Module) and not _parts(likelihood).isdisjoint(_parts(model)):
             raise Inseparable("the likelihood is part of the model")
         size = batch_size or data[0].own_batch_size or _BATCH_SIZE
-        return Head(model, trained, resting, data, start, (size, progress))
+        return Head(model, trained, eval_layers, data, start, (size, progress))
     except NothingToGain:
         return None
     except torch.OutOfMemoryError:
@@ -77,13 +77,13 @@ def separate(
 
 
 class Head:
-    """`module`, `source`, `validation` and `start` stand in for those of the whole model."""
+    """`module`, `source`, `validation` and `start` replace those of the whole model."""
 
     def __init__(
         self,
         model: nn.Module,
         trained: Values,
-        resting: Collection[str],
+        eval_layers: Collection[str],
         data: tuple[Source, Source | None],
         start: Posterior | None,
         reading: tuple[int, bool],
@@ -94,8 +94,8 @@ class Head:
         """
         self._model, self._trained, self._start = model, trained, start
         module = working_copy(model, trained, unprefixed(MODEL, Start.of(start).values))
-        self._splitter = FeatureCache(module, resting)
-        self._own = prefixed(MODEL, self._splitter.varying.items())
+        self._cache = FeatureCache(module, eval_layers)
+        self._own = prefixed(MODEL, self._cache.varying.items())
         self._outside = self._take_from_start(module)
         first = {name: value.detach().clone() for name, value in self._own.items()}
         self._batch_size, self._progress = reading
@@ -107,19 +107,19 @@ class Head:
 
     def of_whole_model(self, posterior: Posterior) -> Posterior:
         kept = Start.of(self._start).kept
-        components = [with_fixed(one, self._outside, kept) for one in posterior._components]
+        chains = [with_fixed(chain, self._outside, kept) for chain in parts_of(posterior).chains]
         network = Network(self._model, [*prefixed(MODEL, self._trained.items()), *self._outside])
-        return Posterior(network, posterior._likelihood, components, posterior._record)
+        return rebuilt(posterior, network=network, chains=chains)
 
     def _split(self, source: Source, validation: Source | None) -> None:
         rows = _unchanging(source, "the data")
         held_out = validation and _unchanging(validation, "the validation data")
         self.source = self._padded_if_need_be(rows, held_out=False)
         self.validation = held_out and self._padded_if_need_be(held_out, held_out=True)
-        parameters, layers = self._splitter.parameters, self._splitter.layers
-        dense = None if layers else as_dense(parameters, list(self._routes.values()))
-        self.module = dense or Replayer(parameters, layers, self._routes)
-        steps = self._routes["training"].program.tape.steps
+        parameters, layers = self._cache.parameters, self._cache.layers
+        dense = None if layers else as_sequential(parameters, list(self._routes.values()))
+        self.module = dense or HeadModule(parameters, layers, self._routes)
+        steps = self._routes["training"].graph.tape.steps
         self.is_deterministic = not (layers or any(step.is_random for step in steps))
         if dense and self.validation:
             x, y = self.validation.head(self.validation.rows)
@@ -135,14 +135,14 @@ class Head:
         return self._stored(Tensors(*rows.head(rows.rows)), held_out)
 
     def _stored(self, rows: Source, held_out: bool) -> Source:
-        splitter, (x, y) = self._splitter, rows.head(PROBE_ROWS)
+        cache, (x, y) = self._cache, rows.head(PROBE_ROWS)
         index = torch.arange(PROBE_ROWS) % len(y)
         x, y = x.take(index), y[index]
         if held_out:
-            route = self._routes["held_out"] = splitter.route(x, training=False)[0]
+            route = self._routes["held_out"] = cache.route(x, training=False)[0]
             return self._read(route, rows, held_out)
-        self._routes, features = splitter.routes(x)
-        head = Replayer(splitter.parameters, splitter.layers, self._routes)
+        self._routes, features = cache.routes(x)
+        head = HeadModule(cache.parameters, cache.layers, self._routes)
         own, whole = Tensors(Arguments(tuple(features), {}), y), Tensors(x, y)
         if 2 * cost_of_a_row(head, own) > cost_of_a_row(self._model, whole):
             raise NothingToGain
@@ -150,12 +150,12 @@ class Head:
 
     def _read(self, route: Route, rows: Source, held_out: bool) -> Source:
         with progress_bar("frozen part", rows.rows, enabled=self._progress) as show:
-            features, y = self._splitter.features(route, rows, self._batch_size, show, training=not held_out)
+            features, y = self._cache.features(route, rows, self._batch_size, show, training=not held_out)
         return Tensors(Arguments(features, {"held_out": True} if held_out else {}), y)
 
     def _take_from_start(self, module: nn.Module) -> Values:
-        """Puts the frozen weights of `start` into the module. Returns all that the stand-in will lack."""
-        chains = len(self._start._components) if self._start else 0
+        """Puts the frozen weights of `start` into the module. Returns all that the head module will lack."""
+        chains = self._start.num_chains if self._start else 0
         outside = [
             {n: v for n, v in Start.of(self._start, chain).values.items() if self._is_outside(n)}
             for chain in range(chains)
@@ -175,18 +175,12 @@ class Head:
         return name.startswith(MODEL) and name not in self._own
 
     def _narrowed(self, start: Posterior) -> Posterior:
-        def own(values: dict[str, Any]) -> dict[str, Any]:
+        def own(values: Values) -> Values:
             return {name: value for name, value in values.items() if not self._is_outside(name)}
 
-        components: list[WeightDistribution] = []
-        for inner, kept in map(unwrapped, start._components):
-            if isinstance(inner, Draws):
-                inner = Draws(own(inner.fixed), [own(inner.draws[-1])])
-            else:
-                inner = replace(inner, fixed=own(inner.fixed), mean=own(inner.mean), rho=own(inner.rho))
-            components.append(wrapped(inner, own(kept)))
-        network = Network(self.module, start._network.trained)
-        return Posterior(network, start._likelihood, components, start._record)
+        parts = parts_of(start)
+        chains = [chain.with_draws([-1]).map_tensors(own) for chain in parts.chains]
+        return rebuilt(start, network=Network(self.module, parts.network.trained), chains=chains)
 
 
 def _check_worthwhile(model: nn.Module, trained: Values) -> None:
@@ -199,7 +193,7 @@ def _check_worthwhile(model: nn.Module, trained: Values) -> None:
     if any(part._forward_hooks for name, part in model.named_modules() if name in owners):
         raise NothingToGain
     with contextlib.suppress(NotDense):
-        layers_of(model)
+        as_dense(model)
         raise NothingToGain
 
 

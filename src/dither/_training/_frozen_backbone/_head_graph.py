@@ -4,12 +4,13 @@ It is found from two recordings with different numbers of rows, and then held to
 """
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from dither._model import Ref, Tape, leaves
 
@@ -73,7 +74,7 @@ class HeadGraph:
         self.tape = self._with_sizes_as_refs(tape)
 
     def features(self, tape: Tape, rows: int) -> list[Tensor]:
-        """Those of another batch, with its rows first, if the rest of its tape is this program's."""
+        """Those of another batch, with its rows first, if the rest of its tape is this graph's."""
         form, refs = _form(tape)
         expected = list(self._form)
         for position, (slope, offset) in self._sizes.items():
@@ -131,7 +132,7 @@ class HeadGraph:
         steps = []
         for step in tape.steps:
             next(positions)  # the operator's
-            arguments, keywords = _mapped(general, [step.arguments, step.keywords])
+            arguments, keywords = tree_map(general, [step.arguments, step.keywords])
             steps.append(replace(step, arguments=arguments, keywords=keywords))
         return Tape(steps, tape.inputs, {}, tape.output)
 
@@ -150,12 +151,6 @@ def _form(tape: Tape) -> tuple[list[Any], list[Ref]]:
             form.append(names[value] if type(value) is Ref else value)
         names |= {ref: ("result", position, at) for at, ref in enumerate(step.results) if ref is not None}
     return [*form, names[tape.output]], constants
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _mapped(function, item) for name, item in value.items()}
-    return [_mapped(function, item) for item in value] if isinstance(value, list) else function(value)
 
 
 def is_close(one: Tensor, other: Tensor) -> bool:

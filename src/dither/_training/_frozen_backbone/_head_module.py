@@ -6,32 +6,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dither._model import Ref
+from dither._model import ACTIVATION_OPERATORS, Ref
 from dither._training._frozen_backbone._head_graph import HeadGraph
 
 _aten = torch.ops.aten
-_ACTIVATIONS: dict[Any, type[nn.Module]] = {
-    _aten.relu.default: nn.ReLU,
-    _aten.relu_.default: nn.ReLU,
-    _aten.tanh.default: nn.Tanh,
-    _aten.sigmoid.default: nn.Sigmoid,
-    _aten.gelu.default: nn.GELU,
-    _aten.silu.default: nn.SiLU,
-}
 
 
 class Route(NamedTuple):
-    """A program, and which of the stored features it takes."""
+    """A graph, and which of the stored features it takes."""
 
-    program: HeadGraph
+    graph: HeadGraph
     features: list[int]
 
 
-class Replayer(nn.Module):
+class HeadModule(nn.Module):
     def __init__(
         self, parameters: dict[str, nn.Parameter], layers: dict[str, nn.Module], routes: dict[str, Route]
     ) -> None:
-        """`layers` own the buffers that the programs update. They are never called."""
+        """`layers` own the buffers that the graphs update. They are never called."""
         super().__init__()
         self._routes = routes
         for name, value in (*layers.items(), *parameters.items()):
@@ -42,16 +34,16 @@ class Replayer(nn.Module):
         """Held-out rows have their own route, since they may be padded to another length."""
         route = self._routes["held_out" if held_out else "training" if self.training else "eval"]
         tensors: dict[str, Tensor] = dict([*self.named_parameters(), *self.named_buffers()])
-        return route.program.run(tensors, [features[index] for index in route.features])
+        return route.graph.run(tensors, [features[index] for index in route.features])
 
 
-def as_dense(parameters: dict[str, nn.Parameter], routes: Sequence[Route]) -> nn.Module | None:
-    """Ordinary layers, if every route is the same stack of them. The compiled loop can train those."""
-    stacks = [_stack(route) for route in routes]
-    if not stacks[0] or any(stack != stacks[0] for stack in stacks):
+def as_sequential(parameters: dict[str, nn.Parameter], routes: Sequence[Route]) -> nn.Module | None:
+    """Ordinary layers, if every route is the same series of them. The compiled loop can train those."""
+    found = [_layers(route) for route in routes]
+    if not found[0] or any(other != found[0] for other in found):
         return None
     root, path, layers = nn.Sequential(), list[str](), list[nn.Module]()
-    for position, (kind, name, has_bias) in enumerate(stacks[0]):
+    for position, (kind, name, has_bias) in enumerate(found[0]):
         if kind is nn.Linear:
             *path, last = name.split(".")
             outputs, inputs = parameters[f"{name}.weight"].shape
@@ -68,31 +60,31 @@ def as_dense(parameters: dict[str, nn.Parameter], routes: Sequence[Route]) -> nn
     return root if in_order and dict(root.named_parameters()).keys() == parameters.keys() else None
 
 
-def _stack(route: Route) -> list[tuple[type[nn.Module], str, bool]]:
-    """Each layer's kind, name and whether it has a bias. Empty if the program does anything else."""
-    tape = route.program.tape
+def _layers(route: Route) -> list[tuple[type[nn.Module], str, bool]]:
+    """Each layer's kind, name and whether it has a bias. Empty if the graph does anything else."""
+    tape = route.graph.tape
     names: dict[Any, str] = {ref: name for name, ref in tape.inputs.items()}
     transposed: dict[Any, str] = {}
-    stack: list[tuple[type[nn.Module], str, bool]] = []
-    value = route.program.only_matrix() if route.features == [0] else None
+    layers: list[tuple[type[nn.Module], str, bool]] = []
+    value = route.graph.only_matrix() if route.features == [0] else None
     for step in tape.steps:
         if value is None or step.keywords or not all(type(one) is Ref for one in step.arguments):
             return []
         if step.operator is _aten.t.default and names.get(step.arguments[0], "").endswith(".weight"):
             transposed[step.results[0]] = names[step.arguments[0]].removesuffix(".weight")
             continue
-        if step.operator in _ACTIVATIONS and step.arguments == [value]:
-            stack.append((_ACTIVATIONS[step.operator], "", False))
+        if step.operator in ACTIVATION_OPERATORS and step.arguments == [value]:
+            layers.append((ACTIVATION_OPERATORS[step.operator], "", False))
         elif step.operator in (_aten.addmm.default, _aten.mm.default):
             *bias, rows, weight = step.arguments
             name = transposed.get(weight)
             if name is None or rows != value or any(names.get(one) != f"{name}.bias" for one in bias):
                 return []
-            stack.append((nn.Linear, name, bool(bias)))
+            layers.append((nn.Linear, name, bool(bias)))
         else:
             return []
         value = step.results[0]
-    return stack if value == tape.output else []
+    return layers if value == tape.output else []
 
 
 def _descend(module: nn.Module, path: list[str], kind: type[nn.Module]) -> nn.Module:

@@ -14,7 +14,7 @@ from dither._archive import fingerprint
 from dither._distributed import Ranks, differences, in_a_job
 from dither._model import Network, Source, persistent_buffers
 from dither._optim import Start
-from dither._posterior import Posterior, describe_component, rebuild_component
+from dither._posterior import Posterior, chain_from_tree, parts_of, rebuilt
 from dither._replacing import PathLike
 from dither._training._chains import Chain
 from dither._training._processes._heartbeat import Heartbeat
@@ -40,23 +40,23 @@ def team_for(distributed: Any, family: Any) -> Iterator[SingleProcess]:
         return
     # A group of its own can send from the CPU, and takes a failure's half-finished round away with it.
     group = dist.new_group(backend="gloo")
-    roll_call = Heartbeat(Ranks(group, "cpu"), ("steps", "judged", "end"))
+    heartbeat = Heartbeat(Ranks(group, "cpu"), ("steps", "judged", "end"))
     try:
-        yield DistributedFit(roll_call, family)
-        with roll_call.together():
+        yield DistributedFit(heartbeat, family)
+        with heartbeat.together():
             pass
     except BaseException as error:
-        roll_call.give_up(error)
+        heartbeat.give_up(error)
         raise
     finally:
         dist.destroy_process_group(group)
 
 
 class DistributedFit(SingleProcess):
-    def __init__(self, roll_call: Heartbeat, family: Any) -> None:
-        super().__init__(roll_call.answer)
+    def __init__(self, heartbeat: Heartbeat, family: Any) -> None:
+        super().__init__(heartbeat.poll)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._roll_call, self._family = roll_call, family
+        self._heartbeat, self._family = heartbeat, family
         self._refresh: Callable[[], None] = lambda: None
 
     def own_file(self, checkpoint: PathLike) -> PathLike:
@@ -67,7 +67,7 @@ class DistributedFit(SingleProcess):
         return {"rank": f"{self.rank} of {self.size}"}
 
     def seed(self, given: int | None, saved: int | None) -> int:
-        with self._roll_call.together() as ranks:
+        with self._heartbeat.together() as ranks:
             seeds = ranks.each((saved, super().seed(given, saved)))
         # A rank may have been stopped before its first checkpoint.
         common = next((saved for saved, _ in seeds if saved is not None), seeds[0][1])
@@ -75,7 +75,7 @@ class DistributedFit(SingleProcess):
 
     def agree(self, describe_call: Callable[[], dict[str, Any]]) -> None:
         own = describe_call()
-        with self._roll_call.together() as ranks:
+        with self._heartbeat.together() as ranks:
             found = differences(ranks.each(own), _UNSHOWN)
         if found:
             raise InputError(
@@ -85,52 +85,49 @@ class DistributedFit(SingleProcess):
             )
 
     def common(self, own: Tree, *, resumes: bool) -> Tree:
-        with self._roll_call.together() as ranks:
+        with self._heartbeat.together() as ranks:
             resuming = ranks.each(resumes)
             return ranks.sent_by(resuming.index(True) if any(resuming) else 0, own)
 
     def reporting(self, show: Update) -> Update:
         def report(steps: int, entry: dict[str, float]) -> None:
-            self._refresh = lambda: show(steps + sum(self._roll_call.latest["steps"][1:]), entry)
-            self._roll_call.own["steps"] = steps
-            self._roll_call.answer()
+            self._refresh = lambda: show(steps + sum(self._heartbeat.latest["steps"][1:]), entry)
+            self._heartbeat.own["steps"] = steps
+            self._heartbeat.poll()
             self._refresh()
 
         return report
 
     def resumed(self, chain: Chain) -> None:
         super().resumed(chain)
-        self._roll_call.own.update(judged=self._judged, end=self._end)
+        self._heartbeat.own.update(judged=self._judged, end=self._end)
 
     def stops_at(self, step: int, has_mixed: Callable[[], bool]) -> bool:
-        roll_call = self._roll_call
+        heartbeat = self._heartbeat
         if self.rank:
-            roll_call.wait_until(lambda: roll_call.latest["judged"][0] >= step)
-            return step == roll_call.latest["end"][0]
+            heartbeat.wait_until(lambda: heartbeat.latest["judged"][0] >= step)
+            return step == heartbeat.latest["end"][0]
         stops = super().stops_at(step, has_mixed)
-        roll_call.own.update(judged=self._judged, end=self._end)
+        heartbeat.own.update(judged=self._judged, end=self._end)
         return stops
 
     def pooled(self, own: Posterior | None, spare_chain: Callable[[], Chain]) -> Posterior:
-        part = own and {
-            "chains": [describe_component(one, stacked=True) for one in own._components],
-            "record": own._record,
-            "trained": own._network.trained,
+        parts = own and parts_of(own)
+        sent = parts and {
+            "chains": [chain.to_tree(stacked=True) for chain in parts.chains],
+            "record": parts.record,
+            "trained": parts.network.trained,
         }
-        with self._roll_call.together(self._refresh) as ranks:
-            parts = [ranks.sent_by(rank, part) for rank, ran in enumerate(ranks.each(bool(part))) if ran]
-        components = [
-            rebuild_component(chain, "A chain", self._family) for part in parts for chain in part["chains"]
-        ]
-        record = parts[-1]["record"] | {
-            key: [entry for part in parts for entry in part["record"][key]] for key in ("history", "evidence")
+        with self._heartbeat.together(self._refresh) as ranks:
+            trees = [ranks.sent_by(rank, sent) for rank, ran in enumerate(ranks.each(bool(sent))) if ran]
+        chains = [chain_from_tree(one, "A chain", self._family) for tree in trees for one in tree["chains"]]
+        record = trees[-1]["record"] | {
+            key: [entry for tree in trees for entry in tree["record"][key]] for key in ("history", "evidence")
         }
-        if own is None:
-            chain = spare_chain()
-            network, likelihood = Network(chain.module, parts[-1]["trained"]), chain.likelihood
-        else:
-            network, likelihood = own._network, own._likelihood
-        return Posterior(network, likelihood, components, record)
+        if own is not None:
+            return rebuilt(own, chains=chains, record=record)
+        spare = spare_chain()
+        return Posterior(Network(spare.module, trees[-1]["trained"]), spare.likelihood, chains, record)
 
 
 def describe_inputs(

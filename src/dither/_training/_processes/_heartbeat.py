@@ -28,7 +28,7 @@ class Heartbeat:
         self._posted, self._is_over = 0.0, False
         self._failure: str | None = None
 
-    def answer(self) -> None:
+    def poll(self) -> None:
         """For a rank that is at work. It waits for no one, and raises if another has failed."""
         if self._pending is None:
             if time.monotonic() - self._posted >= _SECONDS_BETWEEN_ROUNDS:

@@ -1,4 +1,4 @@
-"""The processes that share the chains of one call of `fit`. This team is the usual one: a single process."""
+"""The processes that share the chains of one call of `fit`. Usually there is only one."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,8 +15,8 @@ Tree = TypeVar("Tree")
 class SingleProcess:
     rank, size = 0, 1
 
-    def __init__(self, keep_in_touch: Callable[[], object] = lambda: None) -> None:
-        self._keep_in_touch = keep_in_touch
+    def __init__(self, poll: Callable[[], object] = lambda: None) -> None:
+        self._poll = poll
         # The first chain decides how long all run: the last step at which it was judged, and where it ends.
         self._judged = self._end = 0
 
@@ -24,7 +24,7 @@ class SingleProcess:
         return checkpoint
 
     def place(self) -> dict[str, str]:
-        """What a checkpoint remembers of the team."""
+        """What a checkpoint remembers of the processes."""
         return {}
 
     def seed(self, given: int | None, saved: int | None) -> int:
@@ -46,17 +46,17 @@ class SingleProcess:
         return range(first, first + each + (self.rank < extra))
 
     def reporting(self, show: Update) -> Update:
-        """Takes this process's progress, and shows the team's."""
+        """Takes this process's progress, and shows that of all."""
 
         def report(steps: int, entry: dict[str, float]) -> None:
-            self._keep_in_touch()
+            self._poll()
             show(steps, entry)
 
         return report
 
     def alone(self) -> "SingleProcess":
         """For a run that this process makes by itself. It still stops if another process fails."""
-        return SingleProcess(self._keep_in_touch)
+        return SingleProcess(self._poll)
 
     def resumed(self, chain: Chain) -> None:
         self._judged, self._end = chain.end if chain.index else chain.step, chain.end

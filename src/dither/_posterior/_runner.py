@@ -1,0 +1,124 @@
+"""Runs the model under a posterior's draws, by the fastest path that gives the same outputs."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dither._model import MODEL, Arguments, Inputs, Network, Values, joined, with_row_axis, without_targets
+from dither._posterior import _settling
+from dither._posterior._parts import HowMany, Parts
+from dither._posterior._pruning import Compact, compact, has_steady_matrix
+from dither._prediction import is_tracked, outside_transforms, plain, predict
+from dither.errors import InputError
+
+
+class Runner:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._network, self._first_chain = parts, parts.network, parts.chains[0]
+        self._gives_logits = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compact"}
+
+    def predict(self, outputs: Tensor, draws: HowMany) -> Any:
+        parts = self._parts
+        return predict(
+            outputs, parts.shares(draws), parts.likelihoods(draws), parts.record.get("target_shape")
+        )
+
+    def outputs(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
+        """Outputs that the likelihood is to read."""
+        outputs, example = self.run(x, draws, seed, batch_size)
+        self.settle(example, outputs)
+        return outputs
+
+    def settle(self, x: Arguments, outputs: Tensor) -> None:
+        """After an ordinary loop, the first prediction is where the likelihood first meets the model."""
+        likelihood, network = self._parts.likelihood, self._network
+        checks_logits = _settling.takes_logits(likelihood) and not self._gives_logits and outputs.numel()
+        x = without_targets(x, network.module)._map(plain, lambda value: isinstance(value, Tensor))
+        with network._lock, outside_transforms():
+            if checks_logits:
+                if _settling.within_unit_range(plain(outputs)[0]):
+                    _settling.check_logits(likelihood, network.module, x)
+                self._gives_logits = True
+            if _settling.needs_axis(likelihood, outputs.ndim - 1) and likelihood._found_dim is None:
+                trained = [name.removeprefix(MODEL) for name in network.trained]
+                _settling.find_axis(likelihood, network.module, trained, x)
+
+    def run(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> tuple[Tensor, Arguments]:
+        """The outputs, and some of the inputs."""
+        batches = iter([x] if isinstance(x, Arguments) else x)
+        if (first := next(batches, None)) is None:
+            raise InputError("x has no rows.")
+        batches = itertools.chain([first], batches)
+        if any(map(is_tracked, first.tensors().values())):
+            return self._run_tracked(list(batches), draws, seed, batch_size), first
+        with outside_transforms():
+            network, drawn = self.runnable(first, draws, seed)
+            if not isinstance(x, Arguments):
+                return network.run(drawn, batches, batch_size), first
+            if not (network is self._network or has_steady_matrix(self._first_chain, self._network)):
+                drawn = iter(
+                    drawn
+                )  # or the compact network's indices would pass for a frozen part, and worth sharing
+            if self._is_all_random:
+                drawn = iter(drawn)  # spares the network a look at the draws for something to share
+            return network.run(drawn, x, batch_size), x
+
+    def _run_tracked(
+        self, batches: list[Arguments], draws: HowMany, seed: int, batch_size: int | None
+    ) -> Tensor:
+        """Plain passes, for autograd to follow. It keeps every row's activations, so nothing is split."""
+        network, drawn, outputs = self._network, self._parts.draws(draws, seed), []
+        lasting = self._first_chain.unmasked.fixed
+        batches = [without_targets(batch, network.module).to(network.like) for batch in batches]
+        for _ in range(sum(count for _, count in self._parts.allot(draws))):
+            with outside_transforms():
+                module = network.holding(next(drawn), lasting)
+            parts = [with_row_axis(one.copy().call(module), one.rows, batch_size)[None] for one in batches]
+            outputs.append(joined(parts, [batch.rows for batch in batches]))
+        return torch.cat(outputs)
+
+    @functools.cached_property
+    def _is_all_random(self) -> bool:
+        fixed = self._first_chain.unmasked.fixed
+        return not self._network.frozen and not any(name.startswith(MODEL) for name in fixed)
+
+    def runnable(
+        self, x: Arguments, draws: HowMany, seed: int, *, sparse: bool = True
+    ) -> tuple[Network, Iterable[Values]]:
+        """The network that gives the outputs fastest, and its draws. Without `sparse` it is plain torch."""
+        small = None
+        if not x.named and [isinstance(v, Tensor) for v in x.positional] == [True]:
+            small = self._compact if sparse else self._compacted(sparse=False)
+        if small is None or not small.serves(
+            x.positional[0], lambda: self._parts.draws(2, 0, kept_only=True)
+        ):
+            return self._network, _Replay(lambda: self._parts.draws(draws, seed))
+        self._network._check_frozen()
+        return small.network, _Replay(
+            lambda: map(small.renamed, self._parts.draws(draws, seed, kept_only=True))
+        )
+
+    def _compacted(self, *, sparse: bool) -> Compact | None:
+        masks = self._first_chain.masks
+        return compact(self._network, masks, sparse=sparse) if masks else None
+
+    @functools.cached_property
+    def _compact(self) -> Compact | None:
+        return self._compacted(sparse=True)
+
+
+class _Replay:
+    """Gives the same draws each time that it is iterated."""
+
+    def __init__(self, draws: Callable[[], Iterator[Values]]) -> None:
+        self._draws = draws
+
+    def __iter__(self) -> Iterator[Values]:
+        return self._draws()
