@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from dither._archive._bytes import Stacked
 
@@ -30,7 +31,7 @@ class Encoded:
         self.tensors: dict[str, Tensor | Stacked] = {}
         self.version = 1
         self._keys: dict[Any, str] = {}
-        self._by_columns = _count(tree) > _MOST_SEPARATE_TENSORS
+        self._by_columns = sum(isinstance(one, Tensor) for one in tree_leaves(tree)) > _MOST_SEPARATE_TENSORS
         self.content = json.dumps(self._node(tree, ""))
 
     def _node(self, value: Any, key: str) -> Any:
@@ -132,13 +133,6 @@ def _sparse(node: dict[str, Any]) -> Tensor:
 
 def _view(value: Tensor) -> tuple[Any, ...]:
     return value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
-
-
-def _count(value: Any) -> int:
-    if isinstance(value, Tensor):
-        return 1
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(_count, items))
 
 
 def _are_draws(rows: Sequence[Any]) -> bool:

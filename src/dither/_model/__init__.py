@@ -20,4 +20,4 @@ from dither._model._network import (
 from dither._model._noise_levels import shape_noise_levels, unshaped_noise_levels
 from dither._model._selection import as_groups, select
 from dither._model._splitting import joined, with_row_axis
-from dither._model._tracing import Ref, Tape, draws_random_numbers, leaves, record
+from dither._model._tracing import Ref, Tape, draws_random_numbers, record

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_leaves
 
 from dither._model._arguments import Arguments
-from dither._model._tracing import leaves
 
 _RANDOM = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention, nn.RReLU)
 
@@ -44,7 +44,9 @@ def fed_by_frozen(module: nn.Module, x: Arguments) -> list[str]:
         frozen_has_run = True
 
     def note_layer(layer: nn.Module, args: Any, kwargs: Any) -> None:
-        trained = any(value.requires_grad for value in leaves([args, kwargs]) if isinstance(value, Tensor))
+        trained = any(
+            value.requires_grad for value in tree_leaves([args, kwargs]) if isinstance(value, Tensor)
+        )
         fed[layer] = fed.get(layer, True) and frozen_has_run and not trained
 
     hookable = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]

@@ -28,6 +28,7 @@ from dither._model import (
     set_training_mode,
 )
 from dither._posterior._distributions import WeightDistribution
+from dither._posterior._parts import Parts
 from dither.errors import InputError
 
 BATCH_NORM_ROWS = 512  # put a mean within 5% of a standard deviation
@@ -62,9 +63,13 @@ def tracking_layers(module: nn.Module) -> dict[str, _BatchNorm]:
     }
 
 
-def lacks_statistics(network: Network, chain: WeightDistribution) -> bool:
+def lacks_statistics(parts: Parts) -> bool:
     """Whether its draws share the running statistics of a layer that was trained."""
-    return chain.shares_statistics and any(
+    network, chain = parts.network, parts.chains[0]
+    was_trained_under_them = parts.record["settings"].get("kept_statistics")
+    if was_trained_under_them or not chain.shares_statistics:
+        return False
+    return any(
         f"{MODEL}{name}.weight" in network.trained
         and chain.unmasked.fixed.get(f"{MODEL}{name}.num_batches_tracked", 0)
         for name, part in network.module.named_modules()
@@ -72,9 +77,7 @@ def lacks_statistics(network: Network, chain: WeightDistribution) -> bool:
     )
 
 
-def updated(
-    network: Network, chains: list[WeightDistribution], x: Any, batch_size: int
-) -> list[WeightDistribution]:
+def updated(parts: Parts, x: Any, batch_size: int) -> list[WeightDistribution]:
     """`x` is what `Posterior.outputs` takes."""
     batch_size = _checks.count("batch_size", batch_size, at_least=2)
     inputs = as_data(x).inputs(batch_size, ordered=False)
@@ -85,7 +88,7 @@ def updated(
             batches = [batch for batch in inputs if batch.rows > 1]
     if not batches or batches[0].rows < 2:
         raise InputError("BatchNorm statistics need at least 2 rows in a batch.")
-    return with_own_statistics(network, chains, batches)
+    return with_own_statistics(parts.network, parts.chains, batches)
 
 
 def mixed_batches(x: Arguments, batch_size: int) -> list[Arguments]:

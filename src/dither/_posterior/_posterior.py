@@ -136,9 +136,7 @@ class Posterior:
         `x` is a few hundred training inputs. `fit` and `BayesByBackprop.posterior` do this themselves, so it
         is mainly for use after pruning. Frozen layers keep their statistics.
         """
-        return rebuilt(
-            self, chains=_batch_norm.updated(self._parts.network, self._parts.chains, x, batch_size)
-        )
+        return rebuilt(self, chains=_batch_norm.updated(self._parts, x, batch_size))
 
     def chain(self, index: int) -> "Posterior":
         """The posterior of one chain alone."""
@@ -155,7 +153,7 @@ class Posterior:
 
     def signal_to_noise(self) -> Values:
         """|μ|/σ of each weight that has a spread, by name. A pruned weight's is 0."""
-        return unprefixed(MODEL, self._ratios())
+        return unprefixed(MODEL, signal_to_noise(self._parts))
 
     def prune(
         self,
@@ -185,7 +183,7 @@ class Posterior:
         _checks.one_of("metric", metric, ["nll", "error"])
         if fraction is not None:
             fraction = _checks.number("fraction", fraction, at_least=0, below=1)
-            pruner = Pruner(self._parts.chains[0], self._ratios())
+            pruner = Pruner(self._parts)
             return self._with(pruner.without(pruner.count_for(fraction)))
 
         allowed = _checks.number("tolerance", tolerance, at_least=0)
@@ -295,10 +293,7 @@ class Posterior:
         if batch_size is not None:
             batch_size = _checks.count("batch_size", batch_size)
         inputs = as_data(x).inputs(batch_size)
-        was_trained_under_them = self._parts.record["settings"].get("kept_statistics")
-        if not was_trained_under_them and _batch_norm.lacks_statistics(
-            self._parts.network, self._parts.chains[0]
-        ):
+        if _batch_norm.lacks_statistics(self._parts):
             warnings.warn(
                 "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
                 "too much. Use posterior.update_batch_norm(x) with some training inputs.",
@@ -314,15 +309,12 @@ class Posterior:
                 f"say.{otherwise}"
             )
 
-    def _ratios(self) -> Values:
-        return signal_to_noise(self._parts)
-
     def _trials(
         self, rows: list[Batch], draws: HowMany, seed: int
     ) -> tuple[Pruner, Callable[[int], dict[str, float]]]:
         """A pruner, and a function that scores it with so many weights removed."""
         self._check_likelihood("Scoring a pruned posterior")
-        pruner = Pruner(self._parts.chains[0], self._ratios())
+        pruner = Pruner(self._parts)
 
         def score(count: int) -> dict[str, float]:
             return scores(self._with(pruner.without(count), rows[0][0]), rows, draws, seed)
@@ -335,7 +327,7 @@ class Posterior:
         if chain is not before:
             if x is not None and chain.shares_statistics and not before.shares_statistics:
                 some = x.take(spread_rows(x.rows, _batch_norm.BATCH_NORM_ROWS))
-                (chain,) = _batch_norm.updated(self._parts.network, [chain], some, 128)
+                (chain,) = _batch_norm.updated(self._parts._replace(chains=[chain]), some, 128)
             # How well the chain mixed still holds. How well it predicted does not.
             record["assessment"] = {k: v for k, v in record.get("assessment", {}).items() if k == "mixing"}
         return rebuilt(self, chains=[chain], record=record)

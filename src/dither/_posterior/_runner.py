@@ -8,7 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dither._model import MODEL, Arguments, Inputs, Network, Values, joined, with_row_axis, without_targets
+from dither._model import (
+    MODEL,
+    Arguments,
+    Inputs,
+    Network,
+    Values,
+    joined,
+    unprefixed,
+    with_row_axis,
+    without_targets,
+)
 from dither._posterior import _settling
 from dither._posterior._parts import HowMany, Parts
 from dither._posterior._pruning import Compact, compact, has_steady_matrix
@@ -25,10 +35,8 @@ class Runner:
         return {name: value for name, value in vars(self).items() if name != "_compact"}
 
     def predict(self, outputs: Tensor, draws: HowMany) -> Any:
-        parts = self._parts
-        return predict(
-            outputs, parts.shares(draws), parts.likelihoods(draws), parts.record.get("target_shape")
-        )
+        shares, likelihoods = self._parts.shares(draws), self._parts.likelihoods(draws)
+        return predict(outputs, shares, likelihoods, self._parts.record.get("target_shape"))
 
     def outputs(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
         """Outputs that the likelihood is to read."""
@@ -62,13 +70,14 @@ class Runner:
             network, drawn = self.runnable(first, draws, seed)
             if not isinstance(x, Arguments):
                 return network.run(drawn, batches, batch_size), first
-            if not (network is self._network or has_steady_matrix(self._first_chain, self._network)):
-                drawn = iter(
-                    drawn
-                )  # or the compact network's indices would pass for a frozen part, and worth sharing
-            if self._is_all_random:
-                drawn = iter(drawn)  # spares the network a look at the draws for something to share
-            return network.run(drawn, x, batch_size), x
+            # Draws that can be read only once spare the network its look for something to share.
+            return network.run(drawn if self._may_share(network) else iter(drawn), x, batch_size), x
+
+    def _may_share(self, network: Network) -> bool:
+        chain, own = self._first_chain, self._network
+        has_steady_part = bool(own.frozen or unprefixed(MODEL, chain.unmasked.fixed))
+        # A compact network's indices would pass for a frozen part.
+        return has_steady_part and (network is own or has_steady_matrix(chain, own))
 
     def _run_tracked(
         self, batches: list[Arguments], draws: HowMany, seed: int, batch_size: int | None
@@ -84,11 +93,6 @@ class Runner:
             outputs.append(joined(parts, [batch.rows for batch in batches]))
         return torch.cat(outputs)
 
-    @functools.cached_property
-    def _is_all_random(self) -> bool:
-        fixed = self._first_chain.unmasked.fixed
-        return not self._network.frozen and not any(name.startswith(MODEL) for name in fixed)
-
     def runnable(
         self, x: Arguments, draws: HowMany, seed: int, *, sparse: bool = True
     ) -> tuple[Network, Iterable[Values]]:
@@ -96,14 +100,11 @@ class Runner:
         small = None
         if not x.named and [isinstance(v, Tensor) for v in x.positional] == [True]:
             small = self._compact if sparse else self._compacted(sparse=False)
-        if small is None or not small.serves(
-            x.positional[0], lambda: self._parts.draws(2, 0, kept_only=True)
-        ):
+        kept = functools.partial(self._parts.draws, kept_only=True)
+        if small is None or not small.serves(x.positional[0], lambda: kept(2, 0)):
             return self._network, _Replay(lambda: self._parts.draws(draws, seed))
         self._network._check_frozen()
-        return small.network, _Replay(
-            lambda: map(small.renamed, self._parts.draws(draws, seed, kept_only=True))
-        )
+        return small.network, _Replay(lambda: map(small.renamed, kept(draws, seed)))
 
     def _compacted(self, *, sparse: bool) -> Compact | None:
         masks = self._first_chain.masks

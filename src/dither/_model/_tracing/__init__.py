@@ -2,4 +2,4 @@
 
 from dither._model._tracing._recording import draws_random_numbers, record
 from dither._model._tracing._sharing import SharedPasses, varying_names
-from dither._model._tracing._tape import Ref, Tape, leaves
+from dither._model._tracing._tape import Ref, Tape

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dither._model._arguments import Arguments
-from dither._model._tracing._tape import Ref, Step, Tape, leaves, visible
+from dither._model._tracing._tape import Ref, Step, Tape, visible
 
 _aten = torch.ops.aten
 _UNINITIALISED = (
@@ -111,11 +112,11 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _before(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Step | None:
-        tensors = [value for value in leaves([args, kwargs]) if isinstance(value, Tensor)]
+        tensors = [value for value in tree_leaves([args, kwargs]) if isinstance(value, Tensor)]
         written = [
             value
             for position, name in _written_arguments(operator)
-            for value in leaves(args[position] if position < len(args) else kwargs.get(name))
+            for value in tree_leaves(args[position] if position < len(args) else kwargs.get(name))
             if isinstance(value, Tensor)
         ]
         blank = [_memory(tensor) in self._unwritten for tensor in written]
@@ -140,7 +141,7 @@ class _Recorder(TorchDispatchMode):
             self._unwritten[_memory(result)] = True
         if step is None:
             return
-        results = list(leaves(result))
+        results = tree_leaves(result)
         step.results = [self._note_result(value) if isinstance(value, Tensor) else None for value in results]
         if step.seen is not None or not all(value is None or isinstance(value, Tensor) for value in results):
             step.seen = visible(results)
@@ -233,7 +234,7 @@ class _Watcher(TorchFunctionMode):
         return result
 
     def _varying(self, values: Any) -> Iterator[bool]:
-        return (self._recorder.varies(value) for value in leaves(values) if isinstance(value, Tensor))
+        return (self._recorder.varies(value) for value in tree_leaves(values) if isinstance(value, Tensor))
 
 
 @contextlib.contextmanager

@@ -3,12 +3,13 @@
 Everything else that the pass computed is a constant here. `_recording.py` makes tapes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Step:
     operator: Any
     arguments: list[Any]
     keywords: dict[str, Any]
-    results: list[Ref | None]  # in the order of `leaves`
+    results: list[Ref | None]  # in the order of `tree_leaves`
     # What the model's Python code could see of the results, and so may have acted on.
     seen: list[Any] | None = None
     has_effect: bool = False
@@ -32,7 +33,7 @@ class Step:
     last_uses: list[Ref] = field(default_factory=list)
 
     def refs(self) -> list[Ref]:
-        return [value for value in leaves([self.arguments, self.keywords]) if type(value) is Ref]
+        return [value for value in tree_leaves([self.arguments, self.keywords]) if type(value) is Ref]
 
 
 class OtherPath(Exception):
@@ -65,7 +66,7 @@ class Tape:
         with torch._C._DisableAutocast():
             for step in self.steps:
                 keywords = {name: _filled(value, values) for name, value in step.keywords.items()}
-                results = list(leaves(step.operator(*_filled(step.arguments, values), **keywords)))
+                results = tree_leaves(step.operator(*_filled(step.arguments, values), **keywords))
                 if step.seen is not None and step.seen != visible(results):
                     raise OtherPath
                 for ref, result in zip(step.results, results, strict=True):
@@ -80,14 +81,6 @@ def _filled(value: Any, values: dict[int, Any]) -> Any:
     if type(value) is Ref:
         return values[value.index]
     return [_filled(item, values) for item in value] if type(value) is list else value
-
-
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
 
 
 def visible(results: list[Any]) -> list[Any]:

@@ -129,8 +129,8 @@ def _append(graph: ir.Graph, summary: ir.Graph, terms: Sequence[ir.Value]) -> No
     nodes, constants, fields = list(summary), list(summary.initializers.values()), list(summary.outputs)
     lengths = {
         own: given
-        for stand_in, term in zip(summary.inputs, terms, strict=True)
-        for own, given in zip(stand_in.shape, term.shape, strict=True)
+        for placeholder, term in zip(summary.inputs, terms, strict=True)
+        for own, given in zip(placeholder.shape, term.shape, strict=True)
     }
     for value in (output for node in nodes for output in node.outputs):
         # The two traces have each named their own axes, and a runtime takes equal names for equal lengths.
@@ -138,8 +138,8 @@ def _append(graph: ir.Graph, summary: ir.Graph, terms: Sequence[ir.Value]) -> No
     summary.outputs.clear()
     summary.initializers.clear()
     summary.remove(nodes)
-    for stand_in, term in zip(summary.inputs, terms, strict=True):
-        stand_in.replace_all_uses_with(term)
+    for placeholder, term in zip(summary.inputs, terms, strict=True):
+        placeholder.replace_all_uses_with(term)
     for value in constants:
         value.name = f"summary.{value.name}"
         graph.register_initializer(value)

@@ -44,7 +44,10 @@ class Compact:
             return False
         if (kind := (x.dtype, x.ndim)) not in self._verdicts:
             trial = Arguments((_trial_rows(x),), {})
-            with torch.random.fork_rng(devices=[]), torch.autocast(self._device.type, enabled=False):
+            with (
+                torch.random.fork_rng(devices=[]),
+                torch.autocast(self._original.like.device.type, enabled=False),
+            ):
                 try:
                     wanted = self._original.run((spread_all(self._kept, one) for one in draws()), trial, None)
                 except Exception:  # The whole of x will meet the model's error, or else is fine.
@@ -55,10 +58,6 @@ class Compact:
                     found = None
             self._verdicts[kind] = found is not None and nearly_equal(found, wanted)
         return self._verdicts[kind]
-
-    @property
-    def _device(self) -> torch.device:
-        return next(self.network.module.parameters()).device
 
 
 def nearly_equal(found: Tensor, wanted: Tensor) -> bool:
@@ -90,7 +89,7 @@ def compact(network: Network, kept: dict[str, Mask], *, sparse: bool) -> Compact
     names: dict[str, str] = {}
     for node in run:
         if node.target is F.linear:
-            weight, bias = (_target(part) for part in _weight_and_bias(node))
+            weight, bias = (part and part.target for part in _weight_and_bias(node))
             for part, name in (("weight", weight), ("bias", bias)):
                 if name is not None:
                     names[name] = f"{MODEL}stack.layers.{len(layers)}.{part}"
@@ -102,7 +101,7 @@ def compact(network: Network, kept: dict[str, Mask], *, sparse: bool) -> Compact
     # A tensor that the record does not show may have been read in some other way.
     if set(uses) != set(tensors) or sorted(name for name in uses if name in parameters) != sorted(names):
         return None
-    if any(layer.weight.ndim != 2 or not _is_a_bias(layer) for layer in layers):
+    if any(w.ndim != 2 or (b is not None and b.shape != w.shape[:1]) for w, b, *_ in layers):
         return None
 
     like = layers[0].weight
@@ -176,16 +175,8 @@ def _weight_and_bias(node: fx.Node) -> tuple[Any, Any]:
     return given["weight"], given.get("bias")
 
 
-def _target(node: fx.Node | None) -> Any:
-    return None if node is None else node.target
-
-
 def _has_own_tensors(node: fx.Node) -> bool:
     return bool(node.args) and all(part is None or part.op == "get_attr" for part in _weight_and_bias(node))
-
-
-def _is_a_bias(layer: Linear) -> bool:
-    return layer.bias is None or layer.bias.shape == layer.weight.shape[:1]
 
 
 def _works_on_each_unit(node: fx.Node) -> bool:
@@ -202,6 +193,5 @@ def _replace(graph: fx.Graph, run: list[fx.Node]) -> None:
     for node in reversed(run):
         tensors = _weight_and_bias(node) if node.target is F.linear else ()
         graph.erase_node(node)
-        for tensor in tensors:
-            if tensor is not None:
-                graph.erase_node(tensor)
+        for tensor in filter(None, tensors):
+            graph.erase_node(tensor)

@@ -58,7 +58,8 @@ def has_steady_matrix(chain: WeightDistribution, network: Network) -> bool:
 class Pruner:
     """Prunes one chain to any depth."""
 
-    def __init__(self, chain: WeightDistribution, ratios: Values) -> None:
+    def __init__(self, parts: Parts) -> None:
+        chain, ratios = parts.chains[0], signal_to_noise(parts)
         self._chain, self._shapes = chain, {name: ratio.shape for name, ratio in ratios.items()}
         self._kept = chain.masks
         # What is already pruned ranks below any weight that merely has a mean of zero.

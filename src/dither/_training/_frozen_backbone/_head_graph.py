@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
-from dither._model import Ref, Tape, leaves
+from dither._model import Ref, Tape
 
 # Features of the same row in two batches differ by rounding, which on a GPU may be TF32's.
 _ROUNDING = 2e-3
@@ -144,7 +144,7 @@ def _form(tape: Tape) -> tuple[list[Any], list[Ref]]:
     constants: list[Ref] = []
     for position, step in enumerate(tape.steps):
         form.append((step.operator, *step.keywords))
-        for value in leaves([step.arguments, step.keywords]):
+        for value in tree_leaves([step.arguments, step.keywords]):
             if type(value) is Ref and value not in names:
                 names[value] = "constant", len(constants)
                 constants.append(value)
