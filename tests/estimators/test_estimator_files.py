@@ -17,6 +17,7 @@ from dither import BayesianClassifier, BayesianRegressor
 from dither._archive import _container
 from dither._estimators._network import _training
 from dither._estimators._targets._numeric_targets import LIKELIHOODS
+from dither._posterior._posterior import parts_of
 from dither.errors import FileError, InputError
 
 X, PRICE = houses()
@@ -105,7 +106,7 @@ def test_labels_that_a_file_cannot_hold_are_named_and_no_file_is_lost(path):
 
 def test_the_number_of_tensors_does_not_grow_with_the_draws(path):
     regressor().save(path)
-    chains = len(regressor().posterior_._components)
+    chains = len(parts_of(regressor().posterior_).chains)
     with safe_open(path, "pt") as file:
         assert file.metadata()["kind"] == "table model" and len(file.keys()) < 10 * (chains + 1)
         assert json.loads(file.metadata()["content"])["task"] == "regression"

@@ -11,6 +11,7 @@ from scipy import special
 from dither import BayesianRegressor, load
 from dither._estimators._network._ruined_draws import without_ruined_draws
 from dither._estimators._targets._target_scale import tamed
+from dither._posterior._posterior import parts_of
 from dither.errors import DitherWarning
 
 ROWS, NEW = 700, 2000
@@ -145,10 +146,10 @@ def test_values_on_a_grid_come_out_as_they_are_typed():
 def test_the_draws_of_a_chain_that_blew_up_are_left_out():
     x, _, y = data(skewed)
     posterior = BayesianRegressor(effort=0.05, random_state=0).fit(x[:100], y[:100]).posterior_
-    sizes = [chain.size for chain in posterior._components]
+    sizes = [chain.size for chain in parts_of(posterior).chains]
     losses = torch.rand(sum(sizes), dtype=torch.float64)
     assert without_ruined_draws(posterior, losses).num_draws == sum(sizes)
     losses[: sizes[0] - 3], losses[-1], losses[-2] = 9, torch.nan, 4
     kept = without_ruined_draws(posterior, losses)
-    assert [chain.size for chain in kept._components] == [*sizes[1:-1], sizes[-1] - 2]
+    assert [chain.size for chain in parts_of(kept).chains] == [*sizes[1:-1], sizes[-1] - 2]
     assert kept.chain(0).history == [one | {"chain": 0} for one in posterior.chain(1).history]

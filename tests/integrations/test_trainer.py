@@ -20,8 +20,8 @@ from torch.testing import assert_close
 
 import dither
 from dither.errors import DitherWarning, InputError, StateError
+from dither.integrations import _trainers
 from dither.integrations._loss_scale import watch_loss_scale
-from dither.integrations._trainers import _callers
 
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 HARMLESS = {"max_grad_norm": 0, "lr_scheduler_type": "constant"}
@@ -461,7 +461,7 @@ def test_other_strategies_are_refused(name, dithers, start):
         else mock.patch.object(trainer, f"is_{name.lower()}_enabled", True)
     )
     with (
-        mock.patch.object(_callers, "_check_transformers", seeming(_callers._check_transformers)),
+        mock.patch.object(_trainers, "_check_transformers", seeming(_trainers._check_transformers)),
         pytest.raises(InputError, match=f"not with {name}"),
     ):
         trainer.train()

@@ -11,6 +11,7 @@ from torch import nn
 
 import dither
 from dither import priors
+from dither._posterior._posterior import parts_of
 from dither.errors import DivergenceError, InputError
 
 both_samplers = pytest.mark.parametrize("kind", [dither.SGLD, dither.SGHMC])
@@ -229,6 +230,6 @@ def test_a_wide_classifier_does_not_overshoot_while_it_adapts():
     model = nn.Sequential(nn.Linear(64, 400), nn.ReLU(), nn.Linear(400, 10))
     options = {"epochs": 3000, "burn_in": 2000, "batch_size": 700, "seed": 0, "progress": False}
     posterior = dither.fit(model, (x, y), likelihood="categorical", **options)
-    assert not posterior._record["evidence"][0]["divergences"]
+    assert not parts_of(posterior).record["evidence"][0]["divergences"]
     # A blow-up does far worse than guessing.
     assert max(entry["nll"] for entry in posterior.history[1:]) < math.log(10)

@@ -10,7 +10,8 @@ from torch.utils import data as td
 
 import dither
 from dither import likelihoods as lk
-from dither._model._intake import as_source
+from dither._model._intake import as_data
+from dither._posterior._posterior import parts_of
 from dither._training._sample_weight import mean_nll
 from dither.errors import FileError, InputError
 
@@ -78,7 +79,7 @@ def test_on_whole_batches_the_steps_are_those_on_repeated_rows(fit, model, metho
     assert weighted.history[-1]["nll"] == pytest.approx(repeated.history[-1]["nll"], rel=1e-4)
     assert weighted.settings["num_data"] == len(REPEATED)
     assert weighted.settings["weighted"] and not repeated.settings["weighted"]
-    scores = [one._record["assessment"]["training"] for one in (weighted, repeated)]
+    scores = [parts_of(one).record["assessment"]["training"] for one in (weighted, repeated)]
     assert scores[0]["gain"] == pytest.approx(scores[1]["gain"], abs=1e-4)
 
 
@@ -148,7 +149,12 @@ def test_stored_features_keep_their_weights(fit):
 
 def test_a_sample_of_the_rows_follows_their_weights():
     weights = torch.tensor([0.5, 0.01, 3.0]).double().repeat_interleave(200)
-    y = as_source((torch.zeros(600, 1), torch.arange(600) // 200), "data").weighted(weights).head(351)[1]
+    y = (
+        as_data((torch.zeros(600, 1), torch.arange(600) // 200), "data")
+        .labelled()
+        .weighted(weights)
+        .head(351)[1]
+    )
     assert y.bincount().tolist() == [50, 1, 300]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dither import _random
 from dither._estimators._inputs import Features, Imputer, Rows, softened
 from dither._estimators._network import describe_network, make_network
-from dither._posterior import Posterior, describe_likelihood, describe_posterior, rebuild_posterior
+from dither._posterior import Posterior, describe_likelihood, parts_from_tree, parts_of, parts_to_tree
 
 _MEAN_FIELD_DRAWS = 256
 # A multiple of every usual tile of a matrix product, so that no row falls in a remainder.
@@ -30,15 +30,13 @@ class StackedDraws:
     def __init__(self, posterior: Posterior, features: Features, draws: int) -> None:
         self._features = features
         self.shares = posterior.draw_weights(draws)
-        self.likelihoods = [
-            one for chain, count in posterior._allot(draws) for one in posterior._likelihoods(chain, count)
-        ]
+        self.likelihoods = parts_of(posterior).likelihoods(draws)
         weights = posterior.sample(draws)
         self._layers = [
             (weights[f"{name}.weight"], weights[f"{name}.bias"][..., None])
             if isinstance(part, nn.Linear)
             else part
-            for name, part in posterior._network.module._modules.items()
+            for name, part in parts_of(posterior).network.module._modules.items()
             if part is not None
         ]
         self._widths = [layer[0].shape[1] for layer in self._layers if isinstance(layer, tuple)]
@@ -113,7 +111,7 @@ class Ensemble:
 
     @property
     def likelihood_name(self) -> str:
-        return (describe_likelihood(self.posterior._likelihood) or {})["name"]
+        return (describe_likelihood(parts_of(self.posterior).likelihood) or {})["name"]
 
     def stack(self, draws: int | None = None) -> StackedDraws:
         return self._whole if draws is None else StackedDraws(self.posterior, self.features, draws)
@@ -123,14 +121,12 @@ class Ensemble:
         return StackedDraws(self.posterior, self.features, self.posterior.num_draws or _MEAN_FIELD_DRAWS)
 
     def describe(self) -> dict[str, Any]:
-        posterior = self.posterior
-        tree = describe_posterior(
-            posterior._network, posterior._likelihood, posterior._components, stacked=True
-        )
+        parts = parts_of(self.posterior)
+        tree = parts_to_tree(parts, stacked=True)
         return tree | {
-            "record": posterior._record,
+            "record": parts.record,
             "features": self.features.describe(),
-            "network": describe_network(posterior._network.module),
+            "network": describe_network(parts.network.module),
         }
 
     @classmethod
@@ -139,7 +135,7 @@ class Ensemble:
         with _random.DrawingFrom(_random.generator(0)):
             network = make_network(**tree["network"])
         return cls(
-            Posterior(*rebuild_posterior(tree, path, network, None, None), tree["record"]),
+            Posterior(*parts_from_tree(tree, path, network, None, None)),
             Features(**tree["features"]),
         )
 

@@ -14,7 +14,7 @@ from dither._optim._gradient_checks import LARGEST_GRADIENT, ParameterStep
 from dither._optim._parameter_state import ParameterState, publish
 from dither._optim._stepper import Stepper
 from dither._optim._swap import WeightSwap
-from dither._posterior import Draws, MeanField
+from dither._posterior import WeightDistribution
 
 
 class Method:
@@ -32,7 +32,7 @@ class Method:
         """Records of `dither._updates`, for one step or for a block."""
         raise NotImplementedError
 
-    def distribution(self) -> Draws | MeanField:
+    def distribution(self) -> WeightDistribution:
         """A snapshot, with tensors in the form of `ParameterState.weights()`."""
         raise NotImplementedError
 

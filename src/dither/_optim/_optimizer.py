@@ -13,13 +13,13 @@ from dither._distributed import inner_module
 from dither._model import Network
 from dither._optim._method import Method
 from dither._optim._parameter_state import pin_padding, take_first
-from dither._optim._replicas import ReplicaSync, whole_component, whole_modules
+from dither._optim._replicas import ReplicaSync, whole_distribution, whole_modules
 from dither._optim._resuming import checked_state, with_own_state
 from dither._optim._start import Start
 from dither._optim._step_hooks import instrumented_on_demand
 from dither._optim._stepper import Stepper
 from dither._optim._trained import TrainedParameters
-from dither._posterior import Posterior, wrapped
+from dither._posterior import Posterior, masked
 from dither._traits import Traits
 from dither.errors import InputError
 from dither.integrations import TrainerWatch
@@ -171,18 +171,18 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         trained.reshard()
         model, likelihood = trained.model, trained.checked_likelihood(likelihood)
         with torch.no_grad():
-            component = method.distribution()
+            own = method.distribution()
             record = {
                 "settings": method.settings(),
                 "evidence": [method.evidence()],
                 "traits": self.traits._asdict(),
             }
             if trained.sharding is not None:
-                component = whole_component(component, trained.params, method.kept_draw)
+                own = whole_distribution(own, trained.params, method.kept_draw)
                 model, likelihood = whole_modules(trained.sharding, model, likelihood)
                 record = trained.sharding.ranks.sent_by(0, record)
         network = Network(model, {param.name for param in trained.params})
-        chain = wrapped(component, {one.name: one.kept for one in trained.params if one.kept is not None})
+        chain = masked(own, {one.name: one.kept for one in trained.params if one.kept is not None})
         # The running statistics of BatchNorm fit none of the draws around a mean.
         if method.swap and method.swap.calls is not None:
             chain = method.swap.calls.with_statistics(network, chain)

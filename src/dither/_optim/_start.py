@@ -8,7 +8,7 @@ from torch import nn
 from dither import priors
 from dither._model import LIKELIHOOD, MODEL, Values, prefixed, shape_noise_levels, unprefixed
 from dither._optim._swap import release_holders
-from dither._posterior import Mask, MeanField, Posterior, spread_all, unwrapped
+from dither._posterior import Mask, Posterior, parts_of, spread_all
 from dither.errors import InputError
 
 
@@ -32,12 +32,11 @@ class Start(NamedTuple):
         if posterior is None:
             return cls({}, {}, {}, None)
         check_start(posterior)
-        component, kept = unwrapped(posterior._components[chain % len(posterior._components)])
-        values, rho = (
-            (component.mean, component.rho) if isinstance(component, MeanField) else (component.draws[-1], {})
-        )
-        whole = spread_all(kept, component.fixed | values)
-        return cls(whole, spread_all(kept, rho), kept, posterior._likelihood)
+        parts = parts_of(posterior)
+        own = parts.chains[chain % len(parts.chains)]
+        kept, inner = own.masks, own.unmasked
+        whole, rho = spread_all(kept, inner.fixed | inner.varying), inner.starting_rho
+        return cls(whole, spread_all(kept, rho), kept, parts.likelihood)
 
     @torch.no_grad()
     def put_into(self, model: nn.Module, likelihood: Any) -> None:

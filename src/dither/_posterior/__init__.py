@@ -19,11 +19,17 @@ from dither._posterior._distributions import (
     MeanField,
     WeightDistribution,
     chain_from_tree,
+    masked,
     spread_all,
     with_fixed,
-    wrapped,
 )
-from dither._posterior._file import check_architecture, describe_likelihood, parameter_shapes, parts_from_tree
+from dither._posterior._file import (
+    check_architecture,
+    describe_likelihood,
+    parameter_shapes,
+    parts_from_tree,
+    parts_to_tree,
+)
 from dither._posterior._old_names import (
     describe_component,
     describe_posterior,

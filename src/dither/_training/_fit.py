@@ -10,7 +10,7 @@ from dither import _checks, _random, _warning, likelihoods
 from dither._distributed import inner_module, is_sharded
 from dither._kernels import derive_key
 from dither._methods import METHODS
-from dither._model import Source, as_source, check_targets
+from dither._model import Source, as_data, check_targets
 from dither._optim import check_start
 from dither._posterior import (
     BATCH_NORM_POOL,
@@ -22,6 +22,8 @@ from dither._posterior import (
     assess,
     has_batch_norm,
     mixed_batches,
+    parts_of,
+    rebuilt,
     settled,
     with_own_statistics,
 )
@@ -32,11 +34,11 @@ from dither._training._checkpoint import Checkpoint
 from dither._training._frozen_backbone import separate
 from dither._training._plan import Plan, make_plan
 from dither._training._problem import Problem
-from dither._training._processes import describe_inputs, team_for
+from dither._training._processes import describe_inputs, processes_for
 from dither._training._randomness import generator_for
 from dither._training._run import Run
 from dither._training._sample_weight import rows_that_count
-from dither._training._start import first_values, named_groups, resting_layers
+from dither._training._start import eval_layers, first_values, named_groups
 from dither.errors import InputError
 
 _LARGE_MODEL = 1_000_000
@@ -95,7 +97,7 @@ def fit(
         seed: Decides all that is random. By default it comes from torch's generator.
         **options: The optimizer's own keywords, and `draws_per_step` for "bbb".
     """
-    with team_for(distributed, options.get("family")) as team:
+    with processes_for(distributed, options.get("family")) as team:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, got a {type(model).__name__}.")
         model = inner_module(model)
@@ -106,7 +108,7 @@ def fit(
             )
         check_start(start)
         if likelihood is None and start is not None:
-            likelihood = start._likelihood
+            likelihood = parts_of(start).likelihood
         likelihood = likelihoods._resolve(likelihood)
         _checks.one_of("method", method, METHODS)
         if not (compiled is None or isinstance(compiled, bool)):
@@ -120,11 +122,11 @@ def fit(
         groups = named_groups(params, model)
         with generator_for(model, groups, likelihood, data, validation), torch.enable_grad():
             _random.current().manual_seed(derive_key(seed))
-            source = as_source(data, "data", batch_size)
+            source = as_data(data, "data").labelled(batch_size)
             source, weights = rows_that_count(
                 source, sample_weight, relative=options.get("num_data") is not None
             )
-            held_out = None if validation is None else as_source(validation, "validation")
+            held_out = None if validation is None else as_data(validation, "validation").labelled()
             check_targets(source)
             likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
             team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
@@ -135,10 +137,10 @@ def fit(
                 if store is not None:
                     store.check_inputs(described, _identity.signature(model, trained, source))
             if chains is None and start is not None:
-                chains = len(start._components)
+                chains = len(parts_of(start).chains)
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
             plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
-            resting = resting_layers(model, trained, source, plan.batch_size)
+            resting = eval_layers(model, trained, source, plan.batch_size)
             # Frozen weights were trained for inputs as they come.
             scales_inputs = len(trained) == len(list(model.parameters()))
             reading: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "warn": epochs is None}
@@ -185,8 +187,8 @@ def fit(
             is_large = sum(value.numel() for value in model.parameters()) > _LARGE_MODEL
             rows = plan.affordable_rows(SKILL_DRAWS, SKILL_ROWS) if is_large else SKILL_ROWS
             samples = source.head(rows), None if held_out is None else held_out.head(rows)
-            posterior._record["assessment"] = assess(posterior, *samples)
-            posterior._record["settings"]["stored_features"] = head is not None
+            parts_of(posterior).record["assessment"] = assess(posterior, *samples)
+            parts_of(posterior).record["settings"]["stored_features"] = head is not None
             posterior = head.of_whole_model(posterior) if head else posterior
     if problems := posterior.diagnose().warnings:
         listed = "".join(f"\n  - {problem}" for problem in problems)
@@ -196,11 +198,11 @@ def fit(
 
 def _with_statistics(posterior: Posterior, plan: Plan, source: Source, resting: list[str]) -> Posterior:
     """HMC samples in eval mode, and a point's running statistics are its own already."""
-    network = posterior._network
+    network = parts_of(posterior).network
     if plan.traits.needs_loss or plan.traits.is_point or not has_batch_norm(network.module):
         return posterior
     rows = plan.affordable_rows(posterior.num_draws or plan.chains * BATCH_NORM_POOL, BATCH_NORM_ROWS)
     # Without weights, like the batch statistics that the later layers were trained under.
     batches = mixed_batches(source.weighted(None).head(rows)[0], plan.batch_size)
-    components = with_own_statistics(network, posterior._components, batches, resting)
-    return Posterior(network, posterior._likelihood, components, posterior._record)
+    components = with_own_statistics(network, parts_of(posterior).chains, batches, resting)
+    return rebuilt(posterior, chains=components)

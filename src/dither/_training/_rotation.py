@@ -5,7 +5,6 @@ features and the first weight matrix together changes neither the outputs nor an
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from dither import priors
 from dither._model import MODEL, Arguments, Source, Tensors, Values
 from dither._optim import PosteriorOptimizer, publish
-from dither._posterior import Draws, Posterior
+from dither._posterior import Posterior, parts_of, rebuilt
 
 # Finding the axes takes time that grows with the cube of the one and in proportion to the other.
 _MOST_FEATURES, _MOST_ROWS = 2048, 8192
@@ -62,14 +61,12 @@ class Rotation:
         publish([param])
 
     def turned_back(self, posterior: Posterior) -> Posterior:
-        (chain,), back = posterior._components, self.axes.T.cpu()
-        assert isinstance(chain, Draws)
+        back = self.axes.T.cpu()
 
         def turned(values: Values) -> Values:
-            return values | {self._name: values[self._name] @ back}
+            return values | {name: value @ back for name, value in values.items() if name == self._name}
 
-        component = replace(chain, draws=[turned(draw) for draw in chain.draws])
-        return Posterior(posterior._network, posterior._likelihood, [component], posterior._record)
+        return rebuilt(posterior, chains=[chain.map_tensors(turned) for chain in parts_of(posterior).chains])
 
 
 def _is_isotropic(prior: Any) -> bool:

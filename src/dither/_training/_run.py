@@ -17,10 +17,11 @@ from dither._posterior import (
     SKILL_ROWS,
     Posterior,
     WeightDistribution,
-    describe_component,
+    chain_from_tree,
     describe_likelihood,
     measure_mixing,
-    rebuild_component,
+    parts_of,
+    rebuilt,
     with_fixed,
 )
 from dither._training._chains import Chain, CompiledChain, rows_of, run_together
@@ -129,20 +130,20 @@ class Run:
         with contextlib.closing(chains):
             for chain in chains:
                 last = self._posterior(chain)
-                self._finished += last._components
+                self._finished += parts_of(last).chains
                 self._history += chain.history
-                self._evidence += last._record["evidence"]
+                self._evidence += parts_of(last).record["evidence"]
 
         chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
         chosen["weighted"] = source.weights is not None
         record = {
             "settings": last.settings | chosen | {"compiled": self._rows is not None},
-            "traits": last._record["traits"],
+            "traits": parts_of(last).record["traits"],
             "history": self._history,
             "evidence": self._evidence,
             "target_shape": list(source.head(1)[1].shape[1:]),
         }
-        return Posterior(last._network, last._likelihood, self._finished, record)
+        return rebuilt(last, chains=self._finished, record=record)
 
     def _in_turn(
         self, plan: Plan, source: Source, validation: Source | None, show: Update, store: Checkpoint | None
@@ -199,14 +200,16 @@ class Run:
         """Weights that came from `start` and stayed frozen belong to the chain, not to the caller's model."""
         own = chain.optimizer.posterior()
         own = self._rotation.turned_back(own) if self._rotation else own
-        names = set(self._start._network.trained if self._start else ()) - set(own._network.trained)
+        names = set(parts_of(self._start).network.trained if self._start else ()) - set(
+            parts_of(own).network.trained
+        )
         if not names:
             return own
         weights = prefixed(MODEL, chain.module.named_parameters())
         inherited = {name: value.detach() for name, value in weights.items() if name in names}
-        components = [with_fixed(one, inherited, self._problem.kept) for one in own._components]
-        network = Network(chain.module, [*own._network.trained, *inherited])
-        return Posterior(network, own._likelihood, components, own._record)
+        components = [with_fixed(one, inherited, self._problem.kept) for one in parts_of(own).chains]
+        network = Network(chain.module, [*parts_of(own).network.trained, *inherited])
+        return rebuilt(own, network=network, chains=components)
 
     def _new_chain(self, plan: Plan, index: int, end: int) -> Chain:
         problem, seed = self._problem, derive_key(self._seed, index)
@@ -228,7 +231,7 @@ class Run:
         )
         method, trained = optimizer.method, optimizer.method.trained
         # After the optimizer is built, so that center="current" means the same weights in every chain.
-        if self._afresh or index >= (1 if self._start is None else len(self._start._components)):
+        if self._afresh or index >= (1 if self._start is None else len(parts_of(self._start).chains)):
             _random.current().manual_seed(derive_key(seed))
             scatter([tensors[name] for name in self.origin], self._scatter)
             trained.restore_zeros(trained.params)
@@ -249,7 +252,7 @@ class Run:
     def _state(self, plan: Plan, chain: Chain) -> dict[str, Any]:
         return {
             "chain": chain.state(),
-            "finished": [describe_component(component) for component in self._finished],
+            "finished": [chain.to_tree() for chain in self._finished],
             "history": self._history,
             "evidence": self._evidence,
             "axes": self._rotation and self._rotation.axes,
@@ -259,7 +262,7 @@ class Run:
 
     def _resume(self, plan: Plan, saved: dict[str, Any]) -> Chain:
         family = plan.options.get("family")
-        self._finished = [rebuild_component(chain, "checkpoint", family) for chain in saved["finished"]]
+        self._finished = [chain_from_tree(chain, "checkpoint", family) for chain in saved["finished"]]
         self._evidence = saved["evidence"]
         self._history = saved["history"]
         chain = self._new_chain(plan, self._own[len(self._finished)], saved["chain"]["end"])

@@ -57,7 +57,7 @@ def working_copy(model: nn.Module, trained: Values, overwritten: Collection[str]
     return module
 
 
-def resting_layers(model: nn.Module, trained: Values, source: Source, batch_size: int) -> list[str]:
+def eval_layers(model: nn.Module, trained: Values, source: Source, batch_size: int) -> list[str]:
     if len(trained) == len(list(model.parameters())):
         return []
     module, like = working_copy(model, trained), next(iter(trained.values()))

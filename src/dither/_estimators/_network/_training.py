@@ -13,7 +13,7 @@ from dither import _random, _warning
 from dither._estimators._network._effort import has_settled, runs
 from dither._estimators._network._ruined_draws import without_ruined_draws
 from dither._model import spread_rows
-from dither._posterior import Posterior
+from dither._posterior import Posterior, parts_of
 from dither._training import fit
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
@@ -83,6 +83,6 @@ def _losses(posterior: Posterior, x: Tensor, y: Tensor, weights: np.ndarray) -> 
     """Each stored draw's NLL on some of the rows."""
     rows = spread_rows(len(x), _ROWS_FOR_LOSSES)
     shares = torch.from_numpy(weights)[rows]
-    noises = [one for chain, count in posterior._allot(None) for one in posterior._likelihoods(chain, count)]
+    noises = parts_of(posterior).likelihoods(None)
     pairs = zip(noises, posterior.outputs(x[rows], None), strict=True)
     return torch.stack([noise._row_nlls(outputs, y[rows]).double() @ shares for noise, outputs in pairs])

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,31 +9,25 @@ from torch import Tensor, nn
 from dither._distributed import Sharding
 from dither._model import Values
 from dither._optim._parameter_state import ParameterState
-from dither._posterior import Draws, MeanField
+from dither._posterior import WeightDistribution
 
 # Where the hooks and marks that a plain copy must not inherit were defined.
 _FOREIGN = ("torch.distributed.", "dither._model._hooks")
 _MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "__getstate__")
 
 
-def whole_component(
-    component: Draws | MeanField, params: list[ParameterState], keep: Callable[[Values], Values]
-) -> Draws | MeanField:
+def whole_distribution(
+    own: WeightDistribution, params: list[ParameterState], keep: Callable[[Values], Values]
+) -> WeightDistribution:
     """On the CPU, since the model may not fit on one device. `keep` stores a whole draw."""
     by_name = {param.name: param for param in params}
 
     def whole(values: Values) -> Values:
-        return {
-            name: (by_name[name].whole(value) if name in by_name else value).cpu()
-            for name, value in values.items()
-        }
+        # In one order on every rank, since each is a collective.
+        gathered = {name: param.whole(values[name]) for name, param in by_name.items() if name in values}
+        return {name: value.cpu() for name, value in (values | gathered).items()}
 
-    fixed = whole(component.fixed)
-    if isinstance(component, MeanField):
-        return replace(component, fixed=fixed, mean=whole(component.mean), rho=whole(component.rho))
-    trained = [{name: draw[name] for name in by_name if name in draw} for draw in component.draws]
-    draws = [draw | keep(whole(part)) for draw, part in zip(component.draws, trained, strict=True)]
-    return replace(component, fixed=fixed, draws=draws)
+    return own.map_tensors(whole, store=keep)
 
 
 def whole_modules(sharding: Sharding, model: nn.Module, likelihood: Any) -> tuple[nn.Module, Any]:

@@ -63,7 +63,7 @@ class Masked(WeightDistribution, kind="pruned"):
         change, of_rho = (functools.partial(on_whole, one) for one in (change, of_rho or change))
         inner = self.inner.map_tensors(change, of_rho=of_rho, store=store)
         left = inner.fixed | inner.varying
-        return wrapped(inner, {name: mask for name, mask in self.kept.items() if name in left})
+        return masked(inner, {name: mask for name, mask in self.kept.items() if name in left})
 
     def to_tree(self, *, stacked: bool = False) -> dict[str, Any]:
         kept = {name: mask.to_tree() for name, mask in self.kept.items()}
@@ -78,7 +78,7 @@ class Masked(WeightDistribution, kind="pruned"):
         return spread_all(self.kept, values)
 
 
-def wrapped(inner: WeightDistribution, masks: dict[str, Mask]) -> WeightDistribution:
+def masked(inner: WeightDistribution, masks: dict[str, Mask]) -> WeightDistribution:
     """`inner` has a vector of the kept weights for each tensor in `masks`."""
     return Masked(inner, masks) if masks else inner
 
@@ -86,4 +86,4 @@ def wrapped(inner: WeightDistribution, masks: dict[str, Mask]) -> WeightDistribu
 def with_fixed(chain: WeightDistribution, values: Values, masks: dict[str, Mask]) -> WeightDistribution:
     """Adds whole tensors that are the same in every draw. Those in `masks` stay pruned."""
     masks = chain.masks | {name: mask for name, mask in masks.items() if name in values}
-    return wrapped(chain.unmasked, masks).with_fixed(values)
+    return masked(chain.unmasked, masks).with_fixed(values)

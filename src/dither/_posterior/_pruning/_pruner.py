@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from dither._model import LIKELIHOOD, MODEL, Network, Values, prefixed, unprefixed
-from dither._posterior._distributions import Mask, WeightDistribution, take_all, wrapped
+from dither._posterior._distributions import Mask, WeightDistribution, masked, take_all
 from dither._posterior._parts import Parts
 from dither.errors import StateError
 
@@ -91,7 +91,7 @@ class Pruner:
             for name, one in kept.items()
         }
         inner = self._chain.unmasked.map_tensors(lambda values: take_all(among, values))
-        return wrapped(inner, self._kept | kept)
+        return masked(inner, self._kept | kept)
 
     def most_that(self, passes: Callable[[int], bool]) -> int:
         """The largest count found to pass. It comes from the sparse end, where a trial costs least."""

@@ -15,7 +15,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from dither import priors
 from dither._methods import DrawStore
 from dither._model import MODEL, Network, Source
-from dither._posterior import Posterior
+from dither._posterior import Posterior, parts_of, rebuilt
 from dither._training._adjusting import _units
 from dither._training._adjusting._cross_validation import with_noise
 from dither._training._plan import Plan, Planner
@@ -68,7 +68,7 @@ class Adjustments:
             changes["likelihood"] = copy.deepcopy(problem.likelihood)
             changes["likelihood"].unit = self.noise_unit
         if self.standardisers and problem.start:
-            changes["start"] = _folded(problem.start, self._inverses(), problem.start._network)
+            changes["start"] = _folded(problem.start, self._inverses(), parts_of(problem.start).network)
         if self.known and problem.scatter is None:
             changes["scatter"] = SCATTER_AROUND_TRAINED_WEIGHTS
         if self.prior_stds:
@@ -82,11 +82,11 @@ class Adjustments:
     def of_posterior(self, posterior: Posterior, problem: Problem, plan: Plan) -> Posterior:
         """From that of the chains to that of the problem's own model."""
         if self.standardisers or self.without_dropout:
-            network = Network(problem.model, posterior._network.trained)
+            network = Network(problem.model, parts_of(posterior).network.trained)
             posterior = _folded(posterior, self.standardisers, network, plan.options.get("draws_dir"))
         if self.noise is not None:
             posterior = with_noise(posterior, self.noise)
-        settings = posterior._record["settings"]
+        settings = parts_of(posterior).record["settings"]
         if self.prior_stds:
             settings["prior"] = "around the trained weights"
         if self.resting:
@@ -138,6 +138,4 @@ def _folded(
     fold = functools.partial(
         folded, standardisers=standardisers, prefix=MODEL, store=DrawStore(1, 1, draws_dir).keep
     )
-    return Posterior(
-        network, posterior._likelihood, list(map(fold, posterior._components)), posterior._record
-    )
+    return rebuilt(posterior, network=network, chains=list(map(fold, parts_of(posterior).chains)))

@@ -27,7 +27,7 @@ _UNSHOWN = ("data", "sample_weight", "validation", "model", "buffers", "likeliho
 
 
 @contextlib.contextmanager
-def team_for(distributed: Any, family: Any) -> Iterator[SingleProcess]:
+def processes_for(distributed: Any, family: Any) -> Iterator[SingleProcess]:
     """Outside a job it is this process alone, so that one script serves both."""
     if not isinstance(distributed, bool):
         raise InputError(f"distributed must be True or False, got {distributed!r}.")
