@@ -13,7 +13,7 @@ from dither._reading._conventions import Conventions
 from dither._reading._dates import (
     DateColumn,
     Dates,
-    clock_seconds,
+    clock_times,
     date_texts,
     numbered_dates,
     typed_dates,
@@ -269,7 +269,7 @@ def _measured_kind(column: pd.Series, na: MissingCodes) -> str | None:
         if named or cells.counts[dates].sum() >= cells.counts[filled].sum() / 10:
             # A spreadsheet shows a date that has lost its format as 45322.
             dates |= ~np.isnan(numbered_dates(cells.texts)) & filled
-        times = ~np.isnan(clock_seconds(cells.texts)) & filled
+        times = ~np.isnan(clock_times(cells.texts).seconds) & filled
         fits = {"number": fits["number"] & ~times, "time": times, "date": dates}
     kind = max(fits, key=lambda name: cells.counts[fits[name]].sum())
     good, stray = cells.counts[fits[kind]], cells.counts[filled & ~fits[kind]]

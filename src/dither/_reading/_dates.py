@@ -1,5 +1,10 @@
-"""Dates and times of day as people write them. Both are held as seconds: since 1970, and since midnight."""
+"""Dates and times of day as people write them. Both are held as seconds: since 1970, and since midnight.
 
+pandas' `guess_datetime_format` finds no format for 1/31/24 or 1/31/2024 6:30 PM, and before version 3 its
+`to_datetime` refuses 31/12/9999. So a table of patterns finds the fields, and NumPy has the calendar.
+"""
+
+import collections
 import contextlib
 import datetime
 import re
@@ -26,33 +31,35 @@ _MONTHS = (
     *("july", "august", "september", "october", "november", "december"),
 )
 _MONTH_NUMBERS = {name[:end]: at for at, name in enumerate(_MONTHS, 1) for end in (3, 4, None)}
+# What a field stands for if it is not in digits.
+_WORDS = _MONTH_NUMBERS | {"a": 0, "p": 12, "+": 1, "-": -1, "z": 0, "utc": 0, "gmt": 0, "": np.nan}
 _NAME = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _YEAR = r"(?P<year>\d{4}|\d\d)"
 _ORDINAL = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
-_THEN_CLOCK = r"(?:(?:t|,? | at )(?P<clock>\d.*))?"
-# The only shape in which day and month can change places.
-_DAY_AND_MONTH = rf"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]{_YEAR}{_THEN_CLOCK}"
-_SHAPES = (
-    rf"(?P<year>\d{{4}})(?:[-/年]|\. ?)(?P<month>\d\d?)(?:[-/月]|\. ?)(?P<day>\d\d?)[.日]?{_THEN_CLOCK}",
-    rf"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{{4}}){_THEN_CLOCK}",
+_DAYS = (
+    # The only pattern in which day and month can change places.
+    rf"(?P<left>\d\d?)[-/](?P<right>\d\d?)[-/]{_YEAR}",
+    r"(?P<year>\d{4})(?:[-/年]|\. ?)(?P<month>\d\d?)(?:[-/月]|\. ?)(?P<day>\d\d?)[.日]?",
+    r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?(?P<year>\d{4})",
     # With single digits this would take in version numbers.
-    rf"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d){_THEN_CLOCK}",
-    rf"{_WEEKDAY}{_ORDINAL}\.?[- /]?{_NAME},?[- /]?{_YEAR}{_THEN_CLOCK}",
-    rf"{_WEEKDAY}{_NAME}[- /]{_ORDINAL}(?:, ?|[- /]){_YEAR}{_THEN_CLOCK}",
-    rf"(?P<year>\d{{4}})[- /]{_NAME}[- /](?P<day>\d\d?){_THEN_CLOCK}",
+    r"(?P<day>\d\d)\.(?P<month>\d\d)\.(?P<year>\d\d)",
+    rf"{_WEEKDAY}{_ORDINAL}\.?[- /]?{_NAME},?[- /]?{_YEAR}",
+    rf"{_WEEKDAY}{_NAME}[- /]{_ORDINAL}(?:, ?|[- /]){_YEAR}",
+    rf"(?P<year>\d{{4}})[- /]{_NAME}[- /](?P<day>\d\d?)",
     rf"{_NAME},?[- /](?P<year>\d{{4}})",
     r"(?P<year>(?:19|20)\d\d)[-/](?P<month>\d\d)",
     r"(?P<month>\d\d?)/(?P<year>(?:19|20)\d\d)",
 )
 _COMPACT = r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)"
 _HALF_DAY = r" ?(?P<half>[ap])\.?m\.?"
-_ZONE = r"(?P<zone>(?: ?(?:z|utc|gmt))?(?: ?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)"
+_ZONE = r"(?: ?(?P<utc>z|utc|gmt))?(?: ?(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
 _CLOCKS = (
     rf"(?P<hour>\d{{1,3}}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?(?:{_HALF_DAY})?{_ZONE}",
     r"(?P<hour>[01]?\d|2[0-4])\.(?P<minute>[0-5]\d)\.(?P<second>[0-5]\d)",
     rf"(?P<hour>0?\d|1[0-2]){_HALF_DAY}",
 )
+_DAY_THEN_CLOCK = r"(?P<day>.*?)(?:t|,? | at )(?P<clock>\d+(?::.*|\.\d\d\.\d\d| ?[ap]\.?m\.?))"
 _SERIAL_OF_1970 = 25_569
 _BIRTH_NAME = re.compile(r".*(birth|\bborn\b|\bdob\b|gebur|naissance|nacimiento).*")
 
@@ -63,20 +70,21 @@ class Dates(NamedTuple):
     day_first: np.ndarray
     month_first: np.ndarray
     years: np.ndarray  # As written, so perhaps with two digits.
+    offsets: np.ndarray  # From UTC, as in `Times`.
 
     @classmethod
     def of(cls, texts: pa.Array, last_year: int = POSIX_LAST_YEAR) -> "Dates":
-        dates = cls(*np.full((3, len(texts)), np.nan))
-        for shape in (_DAY_AND_MONTH, *_SHAPES):
-            if dates.valid.all():
-                break
-            fields = _fields(texts, shape)
-            dates.years[fields.index] = _number(fields, "year")
-            dates.day_first[fields.index] = dates.month_first[fields.index] = _seconds(fields, last_year)
-            if shape == _DAY_AND_MONTH:
-                swapped = fields.rename(columns={"day": "month", "month": "day"})
-                dates.month_first[fields.index] = _seconds(swapped, last_year)
-        return dates
+        # Apart, days and clocks each repeat, however many different moments they make.
+        days, clocks = _groups(texts, _DAY_THEN_CLOCK).values()
+        day, clock = _fields(pc.coalesce(days, texts), *_DAYS), clock_times(clocks.fill_null("0:00"))
+        # A month has no time of day.
+        dayless = np.isnan(day["day"]) & np.isnan(day["left"]) & np.asarray(clocks.is_valid())
+        years = np.where(dayless, np.nan, _full_years(day["year"], last_year))
+        day_first, month_first = (
+            _midnights(years, np.fmax(day["month"], day[month]), np.fmax(day["day"], day[other]))
+            for other, month in (("left", "right"), ("right", "left"))
+        )
+        return cls(day_first + clock.seconds, month_first + clock.seconds, day["year"], clock.offsets)
 
     @property
     def valid(self) -> np.ndarray:
@@ -134,7 +142,8 @@ def written_dates(cells: Cells, day_first: bool | None = None, last_year: int | 
     if (~dates.valid & ~blank).any():
         seconds = np.where(dates.valid, seconds, numbered_dates(texts))
     cells.refuse(np.isnan(seconds) & ~blank, "a date")
-    return DateColumn(_times(cells, seconds), order, assumed, last_year if len(short) else None)
+    times = Times(cells.spread(seconds, np.nan), cells.spread(dates.offsets, np.nan))
+    return DateColumn(times, order, assumed, last_year if len(short) else None)
 
 
 def date_texts(cells: Cells) -> pa.Array:
@@ -148,24 +157,20 @@ def date_texts(cells: Cells) -> pa.Array:
 
 
 def written_times(cells: Cells) -> Times:
-    seconds, blank = clock_seconds(cells.texts), cells.unmeasured()
+    blank = cells.unmeasured()
+    seconds, offsets, _ = clock_times(pc.if_else(blank, "", cells.texts))
     cells.refuse(np.isnan(seconds) & ~blank, "a time of day")
-    return _times(cells, np.where(blank, np.nan, seconds))
+    return Times(cells.spread(seconds, np.nan), cells.spread(offsets, np.nan))
 
 
-def clock_seconds(texts: pa.Array) -> np.ndarray:
+def clock_times(texts: pa.Array) -> Times:
     """Seconds since midnight, in UTC if a zone is given. NaN for a text that is no time."""
-    seconds = np.full(len(texts), np.nan)
-    for shape in _CLOCKS:
-        fields = _fields(texts, shape)
-        hour = _number(fields, "hour")
-        if "half" in fields:
-            half = fields["half"].to_numpy()
-            hour = np.where((half == "") | (hour > 12), hour, hour % 12 + 12 * (half == "p"))
-        seconds[fields.index] = (
-            3600 * hour + 60 * _number(fields, "minute") + _number(fields, "second") - _offsets(fields)
-        )
-    return seconds
+    clock = _fields(texts, *_CLOCKS)
+    hour, half, sign = clock["hour"], clock["half"], clock["sign"]
+    hour = np.where(np.isnan(half) | (hour > 12), hour, hour % 12 + half)
+    minute, second, zone_minute = (np.nan_to_num(clock[name]) for name in ("minute", "second", "zone_minute"))
+    offsets = np.where(np.isnan(sign), clock["utc"], sign * (3600 * clock["zone_hour"] + 60 * zone_minute))
+    return Times(3600 * hour + 60 * minute + second - np.nan_to_num(offsets), offsets)
 
 
 def numbered_dates(texts: pa.Array) -> np.ndarray:
@@ -173,9 +178,8 @@ def numbered_dates(texts: pa.Array) -> np.ndarray:
     readings = Readings.of(texts)
     serial = readings.only(readings.units == "").under(".")
     seconds = np.where((serial > 10_000) & (serial < 80_000), (serial - _SERIAL_OF_1970) * DAY, np.nan)
-    fields = _fields(texts, _COMPACT)
-    seconds[fields.index] = _seconds(fields, POSIX_LAST_YEAR)
-    return seconds.round()
+    compact = _fields(texts, _COMPACT)
+    return np.fmax(seconds.round(), _midnights(compact["year"], compact["month"], compact["day"]))
 
 
 def _order(cells: Cells, dates: Dates, trained: bool | None) -> tuple[bool | None, bool]:
@@ -222,46 +226,30 @@ def _full_years(years: np.ndarray, last_year: int) -> np.ndarray:
     return np.where(years < 100, last_year - (last_year - years) % 100, years)
 
 
-def _times(cells: Cells, seconds: np.ndarray) -> Times:
-    """From the seconds of each distinct value."""
-    offsets = np.full(len(seconds), np.nan)
-    if matches(cells.texts, r":.*[-+zt]").any():
-        fields = _fields(cells.texts, f"[^:]*?{_CLOCKS[0]}")
-        offsets[fields.index] = np.where(fields["zone"] == "", np.nan, _offsets(fields))
-    offsets[np.isnan(seconds)] = np.nan
-    return Times(cells.spread(seconds, np.nan), cells.spread(offsets, np.nan))
+def _groups(texts: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    """Each named group of the pattern, null in the texts that do not fit it."""
+    whole = f"^(?:{pattern})$"
+    # Extracting is several times as slow as matching, even where it fails.
+    found = pc.extract_regex(pc.if_else(matches(texts, whole), texts, None), whole)
+    return {group.name: words for group, words in zip(found.type, found.flatten(), strict=True)}
 
 
-def _offsets(fields: pd.DataFrame) -> np.ndarray:
-    size = 3600 * _number(fields, "zone_hour") + 60 * _number(fields, "zone_minute")
-    return np.where(fields["sign"] == "-", -size, size) if "sign" in fields else size
+def _fields(texts: pa.Array, *patterns: str) -> dict[str, np.ndarray]:
+    """Each named group as a number for each text, or NaN. No text may fit two of the patterns."""
+    distinct = texts.dictionary_encode()
+    fields: dict[str, np.ndarray] = collections.defaultdict(lambda: np.full(len(texts), np.nan))
+    for pattern in patterns:
+        for name, found in _groups(distinct.dictionary, pattern).items():
+            if found.null_count < len(found):
+                words = found.fill_null("").dictionary_encode()
+                numbers = np.array([_WORDS.get(word, word) for word in words.dictionary.to_pylist()], float)
+                fields[name] = np.fmax(fields[name], numbers[words.indices][distinct.indices])
+    return fields
 
 
-def _fields(texts: pa.Array, shape: str) -> pd.DataFrame:
-    """The named groups of the texts that have this shape, indexed by their places."""
-    pattern = f"^(?:{shape})$"
-    places = np.flatnonzero(matches(texts, pattern))
-    groups = pa.Table.from_struct_array(pc.extract_regex(texts.take(places), pattern))
-    return groups.to_pandas(types_mapper=pd.ArrowDtype).set_axis(places)
-
-
-def _number(fields: pd.DataFrame, name: str, default: int = 0) -> np.ndarray:
-    if name not in fields or fields.empty:
-        return np.full(len(fields), float(default))
-    codes, texts = fields[name].array.factorize()
-    return np.array([float(_MONTH_NUMBERS.get(text, text or default)) for text in texts.tolist()])[codes]
-
-
-def _seconds(fields: pd.DataFrame, last_year: int) -> np.ndarray:
-    if fields.empty:
-        return np.empty(0)
-    year, month, day = (_number(fields, name, 1).astype(np.int64) for name in ("year", "month", "day"))
-    year = _full_years(year, last_year)
-    months = (12 * (year - 1970) + month - 1).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (day - 1)
-    real = (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
-    seconds = np.where(real, days.astype(np.int64) * float(DAY), np.nan)
-    if "clock" in fields:
-        codes, clocks = fields["clock"].array.factorize()
-        seconds += np.where(clocks == "", 0, clock_seconds(pa.array(clocks.tolist(), pa.string())))[codes]
-    return seconds
+def _midnights(year: np.ndarray, month: np.ndarray, day: np.ndarray) -> np.ndarray:
+    """The seconds at which each day begins, or NaN if there is no such day. With none given it is the 1st."""
+    months = np.nan_to_num(12 * (year - 1970) + month - 1).astype(np.int64).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + np.nan_to_num(day - 1).astype(np.int64)
+    real = (year >= 0) & (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
+    return np.where(real, days.astype(np.int64) * float(DAY), np.nan)

@@ -1,4 +1,4 @@
-"""Delimited text: which delimiter, and then the rows."""
+"""Delimited text: which delimiter, and then the rows. `csv.Sniffer` gives up on a title or on one column."""
 
 import collections
 import csv
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from dither._reading._cells import Cells
-from dither._reading._dates import Dates, clock_seconds
+from dither._reading._dates import Dates, clock_times
 from dither._reading._files._layout import Row, is_figure
 from dither._reading._names import quoted
 from dither.errors import FileError
@@ -86,7 +86,7 @@ def _spaced(lines: list[str]) -> bool:
         return False
     # Under "net weight" or "order date", 72 kg and 31 Jan 2024 are one cell each.
     whole = Cells.of(pd.Series([" ".join(cells) for cells in body])).texts
-    is_time = Dates.of(whole).valid | ~np.isnan(clock_seconds(whole))
+    is_time = Dates.of(whole).valid | ~np.isnan(clock_times(whole).seconds)
     one_word = any(len(set(cells)) == 1 and not is_figure(cells[0]) for cells in zip(*body, strict=True))
     return is_time.mean() < 0.5 and not (width == 2 and one_word)
 
