@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dither._reading._columns import kind_of, known_labels, read_numbers
+from dither._reading._columns import read_numbers
 from dither._reading._encoder import Encoder
 from dither._reading._files._table import read_table
+from dither._reading._kinds import kind_of
+from dither._reading._labels import known_labels
 from dither._scoring._effects import _grid
 from dither._study._leak_checks import missing_codes, wild_target
 
@@ -26,7 +28,11 @@ def test_categories_are_spread_only_for_the_rows_asked_for():
     tracemalloc.stop()
     assert peak < len(frame) * encoder.width  # A quarter of the whole, in float32.
     a, _, b = encoder.columns
-    assert np.flatnonzero(values).tolist() == [a.levels.index("1"), 60, 61 + b.levels.index("11")]
+    assert np.flatnonzero(values).tolist() == [
+        a.encoder.levels.index("1"),
+        60,
+        61 + b.encoder.levels.index("11"),
+    ]
     assert values.sum() == 3
 
 

@@ -21,7 +21,7 @@ def inspect(tmp_path, capsys):
     return inspect
 
 
-def test_the_file_its_columns_and_the_suspicions(inspect):
+def test_the_file_its_columns_and_the_warnings(inspect):
     code, out, _ = inspect(TABLE)
     assert code == 0
     assert out.splitlines()[:7] == [

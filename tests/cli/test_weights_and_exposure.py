@@ -7,8 +7,8 @@ from scipy import special
 from sklearn import metrics
 
 import dither
-from dither._reading._columns import Labels
 from dither._reading._files._table import Table
+from dither._reading._labels import Labels
 from dither._scoring._evaluation import evaluate_table
 from dither._scoring._traces import traces
 from dither._scoring._truth import Truth

@@ -6,10 +6,12 @@ import datetime as dt
 import numpy as np
 import pandas as pd
 import pytest
+from reading.labels import read_labels
 
 from dither._estimators._inputs._frames import as_frame, lined_up
-from dither._reading._columns import as_dates, kind_of, read_dates, read_labels, read_numbers
+from dither._reading._columns import as_dates, read_dates, read_numbers
 from dither._reading._encoder import Encoder
+from dither._reading._kinds import kind_of
 from dither.errors import DitherWarning, InputError
 
 AMOUNTS = np.arange(20, 80) + 0.25
@@ -23,7 +25,7 @@ def column(values, name="c"):
 def later(train, new):
     """What a model that was trained on one column makes of another: the values, and its notes."""
     (fitted,) = Encoder.fit(column(train).to_frame()).columns
-    return fitted.coding.read(column(new), fitted.kind, ())
+    return fitted.encoder.read(column(new), fitted.kind, ())
 
 
 def years(seconds):
@@ -213,9 +215,9 @@ def test_typed_dates_read_as_the_cells_that_they_came_from(train):
     ],
 )
 def test_a_file_without_unit_zone_and_century_reads_as_it_always_did(train, kind, new, meant):
-    coding = Encoder.fit(column(train).to_frame()).columns[0].coding
-    saved = {k: v for k, v in dataclasses.asdict(coding).items() if k not in ("unit", "zone", "last_year")}
-    assert type(coding)(**saved).read(column([new]), kind, ())[0].tolist() == [meant]
+    encoder = Encoder.fit(column(train).to_frame()).columns[0].encoder
+    saved = {k: v for k, v in dataclasses.asdict(encoder).items() if k not in ("unit", "zone", "last_year")}
+    assert type(encoder)(**saved).read(column([new]), kind, ())[0].tolist() == [meant]
 
 
 def test_an_array_goes_by_position_whatever_numbers_label_the_columns():

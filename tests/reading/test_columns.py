@@ -6,9 +6,11 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reading.labels import read_labels
 
-from dither._reading._columns import kind_of, read_dates, read_labels, read_numbers, read_times
+from dither._reading._columns import read_dates, read_numbers, read_times
 from dither._reading._conventions import Conventions
+from dither._reading._kinds import kind_of
 from dither._reading._names import label_key
 from dither.errors import InputError
 

@@ -54,7 +54,7 @@ def test_every_column_has_a_record_and_the_spans_tile_the_matrix(mixed):
         ("grade", "category", 19, 22),
         ("7", "constant", 22, 22),
     ]
-    assert encoder.columns[2].levels == ("Blue", "red")
+    assert encoder.columns[2].encoder.levels == ["Blue", "red"]
     assert (values.shape, values.dtype, values.flags.c_contiguous) == ((60, 22), np.float32, True)
     assert np.abs(values).max() < 4
     pd.testing.assert_frame_equal(mixed, before)

@@ -1,4 +1,3 @@
-import contextlib
 import datetime as dt
 import gzip
 import io
@@ -11,9 +10,10 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from reading.labels import read_labels
 
 from dither._reading import _limits
-from dither._reading._columns import read_dates, read_labels, read_numbers
+from dither._reading._columns import read_dates, read_numbers
 from dither._reading._conventions import ReadOptions
 from dither._reading._encoder import Encoder
 from dither._reading._files._table import read_table
@@ -366,13 +366,28 @@ def test_what_pandas_writes_is_read_back(tmp_path_factory, words, delimiter, enc
     assert read_table(path, options=options).frame["word"].tolist() == words
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(
-    st.lists(st.sampled_from([*',;\t"\n\n\r #\0é', "a", "1", "1,5", "NA", "1/2/2024", "Total"]), max_size=25)
-)
-def test_any_text_gives_a_table_or_a_message(tmp_path_factory, pieces):
-    path = tmp_path_factory.getbasetemp() / "any.csv"
-    path.write_bytes("".join(pieces).encode())
-    with contextlib.suppress(DitherError):
-        frame = read_table(path).frame
-        assert np.isfinite(Encoder.fit(frame).transform(frame).values).all()
+def test_any_text_gives_a_table_or_a_message(read):
+    random = np.random.default_rng(0)
+    pieces = [*',;\t"\n\n\r #\0é', "a", "1", "1,5", "NA", "1/2/2024", "Total"]
+    tables = 0
+    for _ in range(150):
+        text = "".join(pieces[at] for at in random.integers(len(pieces), size=random.integers(26)))
+        try:
+            frame = read(text).frame
+            values = Encoder.fit(frame).transform(frame).values
+        except DitherError:
+            continue
+        tables += 1
+        assert len(values) == len(frame) and np.isfinite(values).all()
+    # About a third are tables. Refusing them all would otherwise pass.
+    assert tables >= 45
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*',;\t"\n #é', "a", "1", "1,5", "NA", "1/2/2024", "Total"]), max_size=25))
+def test_any_text_in_quotes_is_one_cell(tmp_path_factory, pieces):
+    cell = "<" + "".join(pieces) + ">"
+    rows = [[str(row), cell if row == 2 else "plain", *"7" * 25] for row in range(5)]
+    path = tmp_path_factory.getbasetemp() / "quoted.csv"
+    pd.DataFrame(rows, columns=[f"c{at}" for at in range(27)]).to_csv(path, index=False)
+    assert cells(read_table(path).frame) == rows

@@ -3,8 +3,9 @@ import shlex
 import numpy as np
 import pandas as pd
 import pytest
+from reading.labels import read_labels
 
-from dither._reading._columns import read_labels, read_numbers
+from dither._reading._columns import read_numbers
 from dither._reading._files._table import read_table
 from dither._study._leak_checks import leaks, missing_codes
 

@@ -23,7 +23,7 @@ def survey(encoder: Encoder, frame: pd.DataFrame, rate: float) -> tuple[list[str
         if column.used and column.kind in _LABELLED:
             labels = Labels.of(cells, encoder.na)
             alone = np.append(labels.counts == 1, False)[labels.codes]
-            if isinstance(column.coding, CategoryEncoder) and column.coding.rare and alone.mean() > rate:
+            if isinstance(column.encoder, CategoryEncoder) and column.encoder.rare and alone.mean() > rate:
                 open_ended.append(column.name)
             else:
                 novel |= alone
@@ -39,7 +39,7 @@ def surprising(
     closed = [
         column
         if column.kind in _LABELLED and column.name not in open_ended
-        else dataclasses.replace(column, coding=None)
+        else dataclasses.replace(column, encoder=None)
         for column in encoder.columns
     ]
     flags = unseen.copy()

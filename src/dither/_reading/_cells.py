@@ -58,12 +58,12 @@ class Cells:
         """Names the first cell that holds one of the chosen distinct values."""
         return cell_at(self.column, int(self.spread(chosen, False).argmax()))
 
-    def refuse(self, stray: np.ndarray, wanted: str) -> None:
-        if stray.any():
-            others = int(self.counts[stray].sum()) - 1
+    def refuse(self, unreadable: np.ndarray, wanted: str) -> None:
+        if unreadable.any():
+            others = int(self.counts[unreadable].sum()) - 1
             more = f" (and {others:,} more like it)" if others else ""
             raise InputError(
-                f"{self.first(stray)}, which is not {wanted}{more}. Correct the cell, declare it as a "
+                f"{self.first(unreadable)}, which is not {wanted}{more}. Correct the cell, declare it as a "
                 "missing value with --na (na= in Python), or fit with the column in --category or --drop."
             )
 

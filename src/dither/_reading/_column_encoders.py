@@ -1,6 +1,6 @@
 """How each kind of column becomes inputs of a network.
 
-A coding's fields are saved in model files, so their names and meanings must not change.
+An encoder's fields are saved in model files, so their names and meanings must not change.
 """
 
 from dataclasses import dataclass
@@ -10,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from dither._reading._cells import MissingCodes
-from dither._reading._columns import TRUTH, Labels, date_column, known_labels, number_column, time_column
+from dither._reading._columns import date_column, number_column, time_column
 from dither._reading._dates import DAY, POSIX_LAST_YEAR
+from dither._reading._labels import TRUTH, Labels, known_labels
 from dither._reading._names import as_text, counted, label_key, quoted
 from dither._reading._units import in_trained_unit
 from dither._reading._zones import on_trained_clock
 
-MOST_LEVELS = 64
+_MOST_LEVELS = 64
 _LEVELS_ALWAYS_KEPT = 12
 _FEWEST_ROWS_OF_A_LEVEL = 5
 _MISSING, _NEW = -1, -2
@@ -27,14 +28,14 @@ _CYCLE_NAMES = {_YEAR: "yearly", _WEEK: "weekly", DAY: "daily"}
 
 
 class Findings(NamedTuple):
-    """What a coding met in new rows."""
+    """What an encoder met in new rows."""
 
     notes: list[str]
     unseen: np.ndarray | bool = False
     newly_missing: np.ndarray | bool = False
 
 
-def squashed(values: np.ndarray, center: float, scale: float, knee: float) -> np.ndarray:
+def compressed_scores(values: np.ndarray, center: float, scale: float, knee: float) -> np.ndarray:
     """Standard scores, which grow only logarithmically beyond ±`knee` so that no outlier swamps a layer."""
     with np.errstate(over="ignore"):
         # Halved, since the difference of two finite numbers need not be finite.
@@ -66,7 +67,7 @@ class NumericEncoder:
     marks_missing: bool
     periods: list[float]  # In seconds.
     day_first: bool | None  # The order of the training dates, for new ones that do not show theirs.
-    # The defaults are how a file without these fields reads its cells.
+    # The defaults are how a released file, which lacks these fields, reads its cells.
     unit: str | None = None  # "" for none, and None if not recorded. Likewise the zone.
     zone: str | None = None
     last_year: int | None = POSIX_LAST_YEAR  # Of the hundred that two digits can mean, if training shows.
@@ -91,19 +92,9 @@ class NumericEncoder:
             reading = f"number from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}"
         missing = int(np.isnan(values).sum())
         low, high = float(np.nanmin(values)), float(np.nanmax(values))
-        coding = cls(
-            *center_and_scale(values),
-            _KNEE,
-            low,
-            high,
-            missing > 0,
-            periods,
-            day_first,
-            unit,
-            zone,
-            last_year,
-        )
-        return coding, _with_missing(reading, missing)
+        center, scale = center_and_scale(values)
+        encoder = cls(center, scale, _KNEE, low, high, missing > 0, periods, day_first, unit, zone, last_year)
+        return encoder, _with_missing(reading, missing)
 
     @property
     def width(self) -> int:
@@ -131,7 +122,7 @@ class NumericEncoder:
     def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
         values, notes = self.read(column, kind, na)
         missing = np.isnan(values)
-        out[:, 0] = squashed(values, self.center, self.scale, self.knee)
+        out[:, 0] = compressed_scores(values, self.center, self.scale, self.knee)
         for at, period in enumerate(self.periods):
             angle = 2 * np.pi * (values % period) / period
             out[:, 1 + 2 * at], out[:, 2 + 2 * at] = np.sin(angle), np.cos(angle)
@@ -156,8 +147,8 @@ class CategoryEncoder:
         kept = np.ones(len(labels.keys), dtype=bool)
         if len(kept) > _LEVELS_ALWAYS_KEPT:
             kept = labels.counts >= _FEWEST_ROWS_OF_A_LEVEL
-        if len(kept) > MOST_LEVELS:
-            kept &= labels.counts * MOST_LEVELS >= len(column)
+        if len(kept) > _MOST_LEVELS:
+            kept &= labels.counts * _MOST_LEVELS >= len(column)
         levels = [as_text(spelling) for spelling in labels.spellings[kept]]
         rare = [labels.keys[at] for at in np.flatnonzero(~kept)]
         reading = f"category with {counted(len(kept), 'level')}"
@@ -172,7 +163,7 @@ class CategoryEncoder:
 
     def write(self, column: pd.Series, kind: str, na: MissingCodes, out: np.ndarray) -> Findings:
         places, findings = self.places(column, na)
-        switch_on(self.slots(places), out)
+        set_one_hot(self.hot_inputs(places), out)
         return findings
 
     def places(self, column: pd.Series, na: MissingCodes) -> tuple[np.ndarray, Findings]:
@@ -184,12 +175,12 @@ class CategoryEncoder:
         of_row = np.array([*of_label, _MISSING], np.int32)[labels.codes]
         return of_row, _findings(column, labels, [key is None for key in keys], self.marks_missing)
 
-    def slots(self, places: np.ndarray) -> np.ndarray:
+    def hot_inputs(self, places: np.ndarray) -> np.ndarray:
         """For each row the input that is on, or -1."""
-        slots = np.where(
-            places == _NEW, len(self.levels) if self.rare else -1, places.clip(max=len(self.levels))
+        new, missing = len(self.levels) if self.rare else -1, self.width - 1 if self.marks_missing else -1
+        return np.select(
+            [places == _NEW, places == _MISSING], [new, missing], places.clip(max=len(self.levels))
         )
-        return np.where(places == _MISSING, self.width - 1 if self.marks_missing else -1, slots)
 
 
 @dataclass(frozen=True)
@@ -216,8 +207,8 @@ class BooleanEncoder:
         return _findings(column, labels, [key not in signs for key in labels.keys], self.marks_missing)
 
 
-Coding = NumericEncoder | CategoryEncoder | BooleanEncoder
-CODINGS: dict[str, type[Coding]] = {
+ColumnEncoder = NumericEncoder | CategoryEncoder | BooleanEncoder
+ENCODER_OF_KIND: dict[str, type[ColumnEncoder]] = {
     "number": NumericEncoder,
     "date": NumericEncoder,
     "time": NumericEncoder,
@@ -226,9 +217,9 @@ CODINGS: dict[str, type[Coding]] = {
 }
 
 
-def switch_on(slots: np.ndarray, out: np.ndarray) -> None:
-    rows = np.flatnonzero(slots >= 0)
-    out[rows, slots[rows]] = 1
+def set_one_hot(hot: np.ndarray, out: np.ndarray) -> None:
+    rows = np.flatnonzero(hot >= 0)
+    out[rows, hot[rows]] = 1
 
 
 def _truths_as_digits(column: pd.Series, na: MissingCodes) -> np.ndarray | None:

@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 
 from dither._reading._cells import MissingCodes
-from dither._reading._column_encoders import CODINGS, CategoryEncoder, Coding, switch_on
-from dither._reading._columns import kind_of
+from dither._reading._column_encoders import ENCODER_OF_KIND, CategoryEncoder, ColumnEncoder, set_one_hot
+from dither._reading._kinds import kind_of
 from dither._reading._limits import MOST_ENCODED_VALUES, check_size
 from dither._reading._names import as_text, listed, matching_columns, nearest_column, quoted
 from dither.errors import FileError, InputError
 
 KNOWN, BLANK, NEW = 0, 1, 2
+_ENCODER_KEY = "coding"  # As the released files have it.
 _WHY_DROPPED = {
     "identifier": "dropped: an identifier",
     "text": "dropped: free text",
@@ -33,9 +34,7 @@ class Encoded:
     places: np.ndarray  # and where they go among all.
     categories: list[tuple[slice, np.ndarray]]  # The span of each, and the input that is on in each row.
     levels: dict[str, np.ndarray]  # The `CategoryEncoder.places` of each.
-    unknown: dict[
-        str, np.ndarray
-    ]  # KNOWN, BLANK or NEW for each row, in the columns that have any of those two.
+    unknown: dict[str, np.ndarray]  # KNOWN, BLANK or NEW for each row, where not all are KNOWN.
     unseen: np.ndarray  # For each row, whether it has a category that training did not.
     notes: list[str]
 
@@ -53,8 +52,8 @@ class Encoded:
         _check_encoded_size(len(dense), self.width)
         values = np.zeros((len(dense), self.width), dtype=np.float32)
         values[:, self.places] = dense
-        for span, slots in self.categories:
-            switch_on(slots[chosen], values[:, span])
+        for span, hot in self.categories:
+            set_one_hot(hot[chosen], values[:, span])
         return values
 
 
@@ -74,7 +73,7 @@ class Column:
     kind: str
     reading: str  # For people.
     start: int
-    coding: Coding | None  # None for a column that is dropped.
+    encoder: ColumnEncoder | None  # None for a column that is dropped.
 
     @classmethod
     def fit(cls, column: pd.Series, na: MissingCodes, start: int = 0, *, alone: bool = False) -> "Column":
@@ -84,21 +83,20 @@ class Column:
             kind = "number"
         if kind in _WHY_DROPPED:
             return cls(str(column.name), kind, _WHY_DROPPED[kind], start, None)
-        coding, reading = CODINGS[kind].fit(column, kind, na)
-        return cls(str(column.name), kind, reading, start, coding)
+        encoder, reading = ENCODER_OF_KIND[kind].fit(column, kind, na)
+        return cls(str(column.name), kind, reading, start, encoder)
+
+    @property
+    def coding(self) -> ColumnEncoder | None:
+        return self.encoder
 
     @property
     def used(self) -> bool:
-        return self.coding is not None
+        return self.encoder is not None
 
     @property
     def span(self) -> slice:
-        return slice(self.start, self.start + (self.coding.width if self.coding else 0))
-
-    @property
-    def levels(self) -> tuple[str, ...]:
-        """The categories with an input of their own, in the order of those inputs."""
-        return tuple(self.coding.levels) if isinstance(self.coding, CategoryEncoder) else ()
+        return slice(self.start, self.start + (self.encoder.width if self.encoder else 0))
 
 
 @dataclass(frozen=True)
@@ -128,26 +126,27 @@ class Encoder:
 
     def transform(self, frame: pd.DataFrame) -> Encoded:
         """Reads each column whole, since one cell can settle what all the others mean."""
-        spans = [column.span for column in self.columns if not isinstance(column.coding, CategoryEncoder)]
+        spans = [column.span for column in self.columns if not isinstance(column.encoder, CategoryEncoder)]
         inputs = np.array([at for span in spans for at in range(span.start, span.stop)], dtype=np.intp)
         _check_encoded_size(len(frame), len(inputs))
         places = self._places(frame)
         dense = np.zeros((len(frame), len(inputs)), dtype=np.float32)
         unseen, notes, categories, unknown = np.zeros(len(frame), dtype=bool), [], [], {}
         levels = {
-            one.name: np.zeros(0, np.int32) for one in self.columns if isinstance(one.coding, CategoryEncoder)
+            one.name: np.zeros(0, np.int32)
+            for one in self.columns
+            if isinstance(one.encoder, CategoryEncoder)
         }
         for column in self.columns:
-            if column.coding and len(frame):
+            if column.encoder and len(frame):
                 cells = frame.iloc[:, places[column.name]]
-                if isinstance(column.coding, CategoryEncoder):
-                    levels[column.name], findings = column.coding.places(cells, self.na)
-                    categories.append(
-                        (column.span, column.coding.slots(levels[column.name]).astype(np.int16))
-                    )
+                if isinstance(column.encoder, CategoryEncoder):
+                    levels[column.name], findings = column.encoder.places(cells, self.na)
+                    hot = column.encoder.hot_inputs(levels[column.name])
+                    categories.append((column.span, hot.astype(np.int16)))
                 else:
-                    out = dense[:, np.searchsorted(inputs, column.start) :][:, : column.coding.width]
-                    findings = column.coding.write(cells, column.kind, self.na, out)
+                    out = dense[:, np.searchsorted(inputs, column.start) :][:, : column.encoder.width]
+                    findings = column.encoder.write(cells, column.kind, self.na, out)
                 unseen |= findings.unseen
                 notes += findings.notes
                 if np.any(states := NEW * findings.unseen + BLANK * findings.newly_missing):
@@ -156,17 +155,20 @@ class Encoder:
 
     def describe(self) -> dict[str, Any]:
         """Plain JSON data, from which `from_description` makes an equal encoder."""
-        return {"na": list(self.na), "columns": [dataclasses.asdict(column) for column in self.columns]}
+        columns = [dataclasses.asdict(column) for column in self.columns]
+        for entry in columns:
+            entry[_ENCODER_KEY] = entry.pop("encoder")
+        return {"na": list(self.na), "columns": columns}
 
     @classmethod
     def from_description(cls, description: dict[str, Any]) -> "Encoder":
         try:
-            columns = [
-                Column(**entry | {"coding": entry["coding"] and CODINGS[entry["kind"]](**entry["coding"])})
-                for entry in description["columns"]
-            ]
+            columns = []
+            for entry in map(dict, description["columns"]):
+                fields = entry.pop(_ENCODER_KEY)
+                columns.append(Column(**entry, encoder=fields and ENCODER_OF_KIND[entry["kind"]](**fields)))
             return cls(tuple(columns), tuple(description["na"]))
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise FileError(
                 f"The model's description of its columns is damaged, or from a newer dither: {error!r}."
             ) from error
@@ -176,7 +178,7 @@ class Encoder:
         offered: dict[str, list[int]] = {}
         for at, name in enumerate(frame.columns):
             offered.setdefault(str(name), []).append(at)
-        # A column that has one training column's exact name cannot stand in for another.
+        # A column that has one training column's exact name cannot be taken for another.
         trained = {column.name for column in self.columns}
         spare = [name for name in offered if name not in trained]
         places, absent = {}, []

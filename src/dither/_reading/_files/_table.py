@@ -33,11 +33,9 @@ from dither._reading._files._json_lines import read_json_lines
 from dither._reading._files._layout import TEXT, column_names, lay_out
 from dither._reading._files._sheets import as_rows, read_sheet
 from dither._reading._limits import check_bytes, check_size
-from dither._reading._names import find_column, listed, quoted
+from dither._reading._names import listed, quoted
 from dither._reading._numbers import Readings, column_readings
 from dither.errors import FileError, InputError
-
-__all__ = ["Table", "find_column", "read_table"]
 
 _ROWS_OF_EVIDENCE = 1000
 _COLUMNS_OF_EVIDENCE = 200
