@@ -11,10 +11,12 @@ as near to the training rows as any of them is to another.
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.cluster.vq import kmeans2
 from torch import Tensor
 
 _GEOMETRY_PERCENT, _SCALE_PERCENT = 35, 15
@@ -74,8 +76,8 @@ class Geometry:
         along = (centred @ self.directions).square()
         other = (centred.square().sum(1) - along.sum(1)).clamp(min=0)
         mahalanobis = along @ (1 / self.variances) + other / self.other_variance
-        nearest = _squared_distances(x, self.prototypes).amin(1).clamp(min=0)
-        return torch.stack([cell, mahalanobis.sqrt(), nearest.sqrt()], dim=1)
+        nearest = torch.cdist(x, self.prototypes).amin(1)
+        return torch.stack([cell, mahalanobis.sqrt(), nearest], dim=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,14 +178,11 @@ def _principal_directions(centred: Tensor, random: np.random.Generator) -> Tenso
 
 def _prototypes(rows: Tensor) -> Tensor:
     """The centres of k-means, less those of so few rows that they would give one away."""
-    centres = rows[: min(max(len(rows) // _ROWS_A_PROTOTYPE, 1), _MOST_PROTOTYPES)]
+    points = rows.numpy()
+    centres = points[: min(max(len(rows) // _ROWS_A_PROTOTYPE, 1), _MOST_PROTOTYPES)]
     for _ in range(_LLOYD_STEPS):
-        nearest = _squared_distances(rows, centres).argmin(1)
-        members = torch.bincount(nearest, minlength=len(centres))
-        totals = torch.zeros_like(centres).index_add_(0, nearest, rows)
-        centres = (totals / members[:, None])[members >= min(_FEWEST_MEMBERS, len(rows))]
-    return centres
-
-
-def _squared_distances(x: Tensor, centres: Tensor) -> Tensor:
-    return torch.addmm(centres.square().sum(1), x, centres.T, alpha=-2).add_(x.square().sum(1, keepdim=True))
+        # SciPy warns of an empty cluster, which is dropped here with the small ones.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            centres, nearest = kmeans2(points, centres, iter=1, minit="matrix")
+        centres = centres[np.bincount(nearest, minlength=len(centres)) >= min(_FEWEST_MEMBERS, len(rows))]
+    return torch.from_numpy(centres)
