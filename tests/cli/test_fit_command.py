@@ -11,8 +11,6 @@ import dither
 from dither._estimators._network import _training
 from dither._estimators._targets._numeric_targets import LIKELIHOODS
 from dither._reading._files._table import Table
-from dither._report import _page
-from dither._scoring import _fitting
 from dither._study import _holdout
 from dither._study._study import prepare
 from dither._study._task import choose_task
@@ -115,13 +113,18 @@ def test_leaks_and_missing_codes_are_warned_of(houses):
     ],
 )
 def test_the_task_follows_the_target(cells, task):
-    assert choose_task(pd.Series(cells, name="id"), ())[0] == task
+    assert choose_task(pd.Series(cells, name="id"), None, "auto", False, ())[0] == task
 
 
 def test_numbered_classes_sort_as_numbers():
     frame = pd.DataFrame({"x": ["1", "5", "2"], "y": ["10", "2", "10.0"]})
     study = prepare(Table(frame, []), "y")
     assert (study.classes.tolist(), study.y.tolist()) == ([2, 10], [1, 0, 1])
+
+
+def test_a_dropped_column_need_not_be_readable():
+    frame = pd.DataFrame({"x": np.arange(40) / 7, "tags": [["a", "b"]] * 40, "y": np.sin(np.arange(40))})
+    assert prepare(Table(frame, []), "y", drop=["tags"]).readings["tags"] == "dropped: as asked"
 
 
 def test_each_class_is_held_out_in_proportion_and_keeps_a_row():
@@ -202,12 +205,12 @@ def test_outputs_are_checked_before_the_table_is_read(cli, tmp_path, monkeypatch
     assert (tmp_path / "table.csv").read_text() == "kept"
 
 
-@pytest.mark.parametrize(("module", "step"), [(_fitting, "fitted"), (_page, "page")])
-def test_an_interrupted_fit_leaves_the_old_files(cli, houses, tmp_path, monkeypatch, module, step):
+@pytest.mark.parametrize("step", ["dither._scoring.fitted", "dither._report.page"])
+def test_an_interrupted_fit_leaves_the_old_files(cli, houses, tmp_path, monkeypatch, step):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, step, interrupt)
+    monkeypatch.setattr(step, interrupt)
     monkeypatch.chdir(tmp_path)
     houses(12).to_csv("table.csv", index=False)
     for name in ("model", "report"):

@@ -7,7 +7,8 @@ from reading.labels import read_labels
 
 from dither._reading._columns import read_numbers
 from dither._reading._files._table import read_table
-from dither._study._leak_checks import leaks, missing_codes
+from dither._study._leak_checks import leaks
+from dither._study._outliers import missing_codes
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from dither._reading import Labels, MissingCodes, is_called_an_identifier, kind_of, read_numbers
-from dither.errors import InputError
+from dither._reading import Labels, MissingCodes, is_called_an_identifier
+from dither._study._readable import readable_columns
 
 _MOST_ROWS = 20_000
 # Fewer make an ordinary category, such as a month, of which no new one is expected.
@@ -23,23 +23,15 @@ def likely_group(frame: pd.DataFrame, na: MissingCodes) -> str | None:
     Quantities repeat too, so numbers count only under a name such as `id`, or with each one's rows together.
     """
     found = []
-    for name, column in frame.iloc[:_MOST_ROWS].items():
-        kind, called = kind_of(column, na=na), is_called_an_identifier(name)
-        if kind not in ("category", "identifier", "number"):
-            continue
-        try:
-            cells = pd.Series(read_numbers(column, na=na)) if kind == "number" else column
-        except InputError:
-            continue  # A dropped column need not be readable.
-        if kind == "number" and (cells % 1 > 0).any():
-            continue
-        codes = pd.factorize(cells)[0] if kind == "number" else Labels.of(cells, na).codes
-        counts = np.bincount(codes := codes[codes >= 0])
-        if counts[counts > 1].sum() <= len(column) / 2:
+    frame = frame.iloc[:_MOST_ROWS]
+    for name, kind, values in readable_columns(frame, ["category", "identifier", "number"], na):
+        codes = pd.factorize(values[~np.isnan(values)])[0]
+        counts, called = np.bincount(codes), is_called_an_identifier(name)
+        if (values % 1 > 0).any() or counts[counts > 1].sum() <= len(frame) / 2:
             continue
         # Counted so that one large level and a tail of small ones are not many.
         effective = len(codes) ** 2 / (counts @ counts)
         together = np.count_nonzero(np.diff(codes)) < len(counts)
         if effective >= _FEWEST_GROUPS and (kind != "number" or called or together):
-            found.append((called, together, effective, str(name)))
+            found.append((called, together, effective, name))
     return max(found)[-1] if found else None

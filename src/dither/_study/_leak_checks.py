@@ -1,95 +1,16 @@
-"""Signs that a table will mislead a model: codes that stand for missing values, and leaks of the target."""
-
-import re
-from collections.abc import Iterator
+"""Signs that a column gives the target away."""
 
 import numpy as np
 import pandas as pd
+import scipy
 
-from dither._reading import (
-    Labels,
-    MissingCodes,
-    as_argument,
-    as_text,
-    cell_at,
-    center_and_scale,
-    counted,
-    kind_of,
-    listed,
-    quoted,
-    read_numbers,
-)
-from dither.errors import InputError
+from dither._reading import MissingCodes, as_argument, center_and_scale, listed, quoted
+from dither._study._readable import readable_columns
 
-_NINES = re.compile(r"-?9{2,}(\.9+)?|-9|-?(7{3,}|8{3,})|-?9{2,}8")
-_OTHER_CODES = re.compile(r"-[1-9]0{2,}|-32768|32767|65535")
 _MOST_ROWS = 20_000
 _FEWEST_ROWS = 30
-_WILD_GAP = 10
 _MOST_TERMS = 5
 _MOST_CANDIDATE_TERMS = 100
-
-
-def missing_codes(frame: pd.DataFrame, *, na: MissingCodes = ()) -> list[str]:
-    """A warning for each value, such as -999, that looks more like a code than a measurement."""
-    found: dict[str, dict[str, int]] = {}
-    for name, column in frame.items():
-        try:
-            values = read_numbers(column, na=na) if kind_of(column, na=na) == "number" else np.empty(0)
-        except InputError:
-            continue  # Encoding reports it.
-        for code, rows in _codes(values[~np.isnan(values)]):
-            found.setdefault(code, {})[str(name)] = rows
-    return [
-        f"{code} looks like a code for a missing value: it stands apart from the other values in "
-        f"{listed(columns)} ({counted(sum(columns.values()), 'cell')}). If it is one, declare it with "
-        f"--na {code}, which applies to every column."
-        for code, columns in found.items()
-    ]
-
-
-def _codes(values: np.ndarray) -> Iterator[tuple[str, int]]:
-    if not len(values):
-        return
-    for extreme in (values.min(), values.max()):
-        code = as_text(extreme)
-        nines = bool(_NINES.fullmatch(code))
-        if not (nines or code == "-1" or _OTHER_CODES.fullmatch(code)):
-            continue
-        rows = int((values == extreme).sum())
-        gaps = np.unique(np.abs(values - extreme))[1:]
-        if len(gaps) < 2:
-            continue
-        nearest = gaps[:11]
-        apart = gaps[0] > 10 * (nearest[-1] - nearest[0]) / (len(nearest) - 1)
-        far = gaps[0] > gaps[-1] - gaps[0]
-        # A pile on the only negative value of a quantity that is otherwise never negative.
-        piled = extreme < 0 and (values < 0).sum() == rows and len(gaps) >= 10 and rows >= len(values) / 100
-        if code == "-1":
-            piled &= rows > 3 * (np.abs(values - extreme) == gaps[0]).sum() or gaps[0] > 5
-            apart = False
-        lone_negative = nines and extreme <= -99 and (values < 0).sum() == rows and len(gaps) >= 10
-        if (apart and (rows >= 3 or (nines and far))) or (piled and rows >= 3) or lone_negative:
-            yield code, rows
-
-
-def wild_target(column: pd.Series, values: np.ndarray) -> list[str]:
-    """A warning if a few of the column's `values` lie beyond a gap many times as wide as all the rest."""
-    if len(values) < _FEWEST_ROWS or any(_codes(values)):
-        return []
-    # Halved, since the difference of two finite numbers need not be finite.
-    distances = np.abs(values / 2 - np.quantile(values, 0.5, method="lower") / 2)
-    farthest = np.sort(distances)[-max(len(values) // 100, 1) - 1 :]
-    gaps = (farthest[:-1] > 0) & (farthest[1:] / (2 * _WILD_GAP) > farthest[:-1])
-    if not gaps.any():
-        return []
-    wild = distances > farthest[gaps.argmax()]
-    more = f" (and {wild.sum() - 1:,} more like it)" if wild.sum() > 1 else ""
-    return [
-        f"{cell_at(column, int(wild.argmax()))}{more}, far from its other values, which run from "
-        f"{values[~wild].min():.6g} to {values[~wild].max():.6g}. That distorts the scores and the "
-        "baselines. If it is a slip, correct the cell or declare it with --na."
-    ]
 
 
 def leaks(
@@ -108,34 +29,26 @@ def leaks(
     if (target == target[0]).all():
         return []
     numbers, reasons = {}, {}
-    for name, column in frame.iloc[rows].items():
-        try:
-            kind = kind_of(column, na=na)
-            if kind == "number":
-                values = numbers[name] = read_numbers(column, na=na)
-            elif kind in ("category", "boolean", "date"):
-                codes = Labels.of(column, na).codes
-                values = np.where(codes < 0, np.nan, codes)
-            else:
-                continue
-        except InputError:
-            continue  # Encoding reports it.
+    for name, kind, values in readable_columns(
+        frame.iloc[rows], ["number", "category", "boolean", "date"], na
+    ):
         reason = None if classes is None else _filled_by_outcome(~np.isnan(values), target, classes)
         if not reason and kind != "date" and _determines(values, target, kind == "number", classification):
             reason = "determines the target almost exactly"
         if reason:
             reasons[name] = reason
+        elif kind == "number":
+            numbers[name] = values
     warnings = [_warning(f"{quoted(name)} {reason}", [name]) for name, reason in reasons.items()]
-    others = {name: values for name, values in numbers.items() if name not in reasons}
-    if not classification and (terms := _formula(others, target)):
+    if not classification and (terms := _formula(numbers, target)):
         warnings.append(_warning(f"The target can be calculated exactly from {listed(terms)}", terms))
     return warnings
 
 
 def _warning(finding: str, names: list[str]) -> str:
     # A name that has a comma cannot be in a list.
-    lists = names if any("," in str(name) for name in names) else [",".join(map(str, names))]
-    argument = " --drop ".join(as_argument(str(one)) for one in lists)
+    lists = names if any("," in name for name in names) else [",".join(names)]
+    argument = " --drop ".join(map(as_argument, lists))
     they, them = ("it is", "it") if len(names) == 1 else ("they are", "them")
     return (
         f"{finding}, which suggests a leak. If {they} not known at the time of a prediction, leave {them} "
@@ -153,12 +66,10 @@ def _filled_by_outcome(filled: np.ndarray, target: np.ndarray, classes: np.ndarr
         label, hits = counts.argmax(), counts.max()
         usual = (target == label).mean()
         pure = rows - hits <= rows * min(0.03, (1 - usual) / 10)
-        # Chernoff's bound on the log of the chance of so many hits.
-        share = hits / rows
-        chance = hits * np.log(usual / share) + (rows - hits) * np.log((1 - usual) / max(1 - share, 1e-9))
+        chance = scipy.special.bdtrc(hits - 1, rows, usual)  # Of at least so many hits.
         # One site or batch that skipped a measurement can be pure, but will not be most of a class.
         broad = side is filled or hits >= 0.8 * (target == label).sum()
-        if pure and broad and chance < np.log(1e-9):
+        if pure and broad and chance < 1e-9:
             return f"is {state} for {rows:,} rows, and {hits:,} of them are of class {quoted(classes[label])}"
     return None
 
@@ -169,8 +80,7 @@ def _determines(values: np.ndarray, target: np.ndarray, ordered: bool, classific
     if len(values) < max(_FEWEST_ROWS, len(present) / 2) or (target == target[0]).all():
         return False
     if ordered and not classification:
-        ranks = pd.DataFrame({"column": values, "target": target}).rank()
-        return bool(abs(ranks.corr().iloc[0, 1]) > 0.9995)
+        return bool(abs(pd.DataFrame({0: values, 1: target}).corr("spearman").iloc[0, 1]) > 0.9995)
     # Do rows that are neighbours in this column agree far better than neighbours at random?
     order = np.argsort(values, kind="stable")
     pairs = np.full(len(order) - 1, True) if ordered else np.diff(values[order]) == 0

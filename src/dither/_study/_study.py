@@ -13,23 +13,22 @@ from dither._reading import (
     Table,
     as_argument,
     as_dates,
-    cell_at,
     counted,
     find_column,
     kind_of,
-    listed,
     quoted,
-    read_dates,
     read_numbers,
 )
-from dither._study import _holdout
 from dither._study._groups import likely_group
-from dither._study._leak_checks import leaks, missing_codes, wild_target
+from dither._study._holdout import hold_out
+from dither._study._leak_checks import leaks
+from dither._study._outliers import missing_codes, wild_target
+from dither._study._readable import readable_columns
 from dither._study._roles import AMOUNTS, RowFacts, rows_that_count
-from dither._study._task import Target, check_learnable, choose_task, read_target
+from dither._study._task import check_from_zero, check_learnable, choose_task, rare_classes, read_target
 from dither.errors import InputError
 
-_RARE = 5
+_MOST_ROWS_SEARCHED = 20_000
 
 
 @dataclass(frozen=True)
@@ -96,21 +95,11 @@ def prepare(
 
     counting, skipping = rows_that_count(frame, roles, na)
     frame, notes = frame[counting] if skipping else frame, notes + skipping
-    task, why = _task(frame[target], task, likelihood, "exposure" in roles, na)
+    task, why = choose_task(frame[target], task, likelihood, "exposure" in roles, na)
     found = read_target(frame[target], task, na)
     check_learnable(found, target)
-    if likelihood == "negative_binomial":
-        _check_targets(
-            frame[target],
-            found,
-            found.values % 1 != 0,
-            "counts are whole numbers",
-            "use another --likelihood",
-        )
-    if "exposure" in roles:
-        _check_targets(
-            frame[target], found, False, "what grows with an exposure runs", "leave out --exposure"
-        )
+    if likelihood == "negative_binomial" or "exposure" in roles:
+        check_from_zero(frame[target], found, counts=likelihood == "negative_binomial")
     if skipped := int((~found.present).sum()):
         notes.append(f"Skipped {counted(skipped, 'row')} with no {quoted(target)}.")
         frame = frame[found.present]
@@ -131,9 +120,9 @@ def prepare(
         *leaks(inputs[list(kinds)], y if found.classes is None else found.classes[y],
                classification=found.classes is not None, na=na),
         *missing_codes(frame[[*kinds, target]], na=na),
-        *(wild_target(frame[target], y) if found.classes is None else _rare_classes(y, found.classes)),
+        *(wild_target(frame[target], y) if found.classes is None else rare_classes(y, found.classes)),
     ]  # fmt: skip
-    held_out, split = _hold_out(frame, y, found.classes, roles, facts.groups, na, seed)
+    held_out, split = hold_out(frame, y, found.classes, roles, facts.groups, na, seed)
     return Study(
         target=target,
         task=task,
@@ -168,37 +157,6 @@ def _roles(frame: pd.DataFrame, target: str, named: dict[str, str | None]) -> di
     return roles
 
 
-def _task(
-    column: pd.Series, task: str | None, likelihood: str, exposed: bool, na: Sequence[str]
-) -> tuple[str, str]:
-    if likelihood == "auto" and not exposed:
-        return choose_task(column, na) if task is None else (task, "as --task says")
-    option = "--exposure" if exposed else f"--likelihood {likelihood}"
-    if task == "classification":
-        raise InputError(f"{option} is for regression. Leave it out with --task {task}.")
-    return "regression", f"because of {option}"
-
-
-def _check_targets(
-    column: pd.Series, target: Target, unfit: np.ndarray | bool, rule: str, remedy: str
-) -> None:
-    """Refuses a target that is negative, or otherwise `unfit`."""
-    if (wrong := target.present & ((target.values < 0) | unfit)).any():
-        raise InputError(
-            f"{cell_at(column, int(wrong.argmax()))}, but {rule} from 0 up. Correct the cell, or {remedy}."
-        )
-
-
-def _rare_classes(y: np.ndarray, classes: np.ndarray) -> list[str]:
-    if not len(rare := classes[np.bincount(y) < _RARE]):
-        return []
-    subject = f"The class {listed(rare)} has" if len(rare) == 1 else f"The classes {listed(rare)} each have"
-    return [
-        f"{subject} fewer than {_RARE} rows: too few to learn from or to score. Check the spelling, merge "
-        "rare classes, or add rows."
-    ]
-
-
 def _caveats(frame: pd.DataFrame, na: Sequence[str]) -> list[str]:
     """Which question rows that are held out at random answer, where the table suggests another."""
     caveats = []
@@ -207,65 +165,10 @@ def _caveats(frame: pd.DataFrame, na: Sequence[str]) -> list[str]:
             f"Many rows share a value of {quoted(group)}, so these scores are for more rows of the same "
             f"ones. For new ones, which can be much harder, give --group {as_argument(group)}."
         )
-    if time := next((str(name) for name, cells in frame.items() if kind_of(cells, na=na) == "date"), None):
+    sample = frame.iloc[:: len(frame) // _MOST_ROWS_SEARCHED + 1]
+    if time := next((name for name, _, _ in readable_columns(sample, ["date"], na)), None):
         caveats.append(
             f"These scores are for rows from the same period of {quoted(time)} as the training rows. For a "
             f"later one, which can be much harder, give --time {as_argument(time)}."
         )
     return caveats
-
-
-def _hold_out(
-    frame: pd.DataFrame,
-    y: np.ndarray,
-    classes: np.ndarray | None,
-    roles: dict[str, str],
-    groups: np.ndarray | None,
-    na: Sequence[str],
-    seed: int,
-) -> tuple[np.ndarray | None, str]:
-    time = roles.get("time", "")
-    order = _order(frame[time], na) if time else None
-    if len(y) < _holdout.FEWEST_ROWS:
-        return None, f"{len(y)} rows are too few to hold some out ({_holdout.FEWEST_ROWS} are needed)"
-    if groups is not None:
-        if (count := len(np.unique(groups))) < 2:
-            raise InputError(
-                f"{quoted(roles['group'])} is the same in every row, so no group can be held out. Give "
-                "--group another column, or leave it out."
-            )
-        held = (
-            _holdout.by_group(groups, seed) if order is None else _holdout.latest_groups(groups, order, time)
-        )
-        chosen = len(np.unique(groups[held]))
-        split = f"all those of {chosen:,} of the {count:,} groups in {quoted(roles['group'])}"
-        split += f", the last to begin by {quoted(time)}" if time else ""
-    elif order is not None:
-        held = _holdout.latest(order, time)
-        start = frame[time].iloc[int(np.where(held, order, np.inf).argmin())]
-        split = f"the latest by {quoted(time)}, from {quoted(start)} on"
-        if undated := int(np.isnan(order).sum()):
-            split += f"; {counted(undated, 'row')} with no time stayed in training"
-    elif classes is None:
-        held, split = _holdout.at_random(len(y), seed), "chosen at random"
-    else:
-        held, split = _holdout.by_class(y, seed), "chosen at random within each class"
-    if not held.any():
-        return None, "every class has a single row, so none can be held out"
-    if len(np.unique(y[~held])) < 2:
-        return None, "the target would never vary in the rows left after holding some out"
-    return held, split
-
-
-def _order(times: pd.Series, na: Sequence[str]) -> np.ndarray:
-    kind = kind_of(times.rename("time"), na=na)
-    if kind == "number":
-        return read_numbers(times, na=na)
-    if kind == "date":
-        return (read_dates(times, na=na) - np.datetime64(0, "us")) / np.timedelta64(1, "us")
-    if kind in ("constant", "empty"):
-        return np.zeros(len(times))
-    raise InputError(
-        f"--time needs dates or numbers, but {quoted(times.name)} holds values such as "
-        f"{quoted(times.dropna().iloc[0])}. Name a column that puts the rows in order."
-    )

@@ -6,11 +6,22 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from dither._reading import MOST_CLASSES, Labels, MissingCodes, as_text, kind_of, quoted, read_numbers
+from dither._reading import (
+    MOST_CLASSES,
+    Labels,
+    MissingCodes,
+    as_text,
+    cell_at,
+    kind_of,
+    listed,
+    quoted,
+    read_numbers,
+)
 from dither.errors import InputError
 
 _MOST_CLASS_CODES = 10
 _FEWEST_ROWS_A_CODE = 5
+_RARE = 5
 
 
 class Target(NamedTuple):
@@ -19,8 +30,19 @@ class Target(NamedTuple):
     classes: np.ndarray | None
 
 
-def choose_task(column: pd.Series, na: MissingCodes) -> tuple[str, str]:
+def choose_task(
+    column: pd.Series, task: str | None, likelihood: str, exposed: bool, na: MissingCodes
+) -> tuple[str, str]:
     """The task, and why."""
+    if likelihood == "auto" and not exposed:
+        return _task_of(column, na) if task is None else (task, "as --task says")
+    option = "--exposure" if exposed else f"--likelihood {likelihood}"
+    if task == "classification":
+        raise InputError(f"{option} is for regression. Leave it out with --task {task}.")
+    return "regression", f"because of {option}"
+
+
+def _task_of(column: pd.Series, na: MissingCodes) -> tuple[str, str]:
     # Without its name, a column of numbers is never taken for an identifier.
     kind, name = kind_of(column.rename(0), na=na), quoted(column.name)
     if kind in ("category", "boolean", "constant", "empty"):
@@ -81,6 +103,26 @@ def check_learnable(target: Target, name: str) -> None:
             f"The target {quoted(name)} has {len(distinct):,} classes, and the limit is {MOST_CLASSES:,}. "
             "Merge the rare ones, or give --task regression if it is an amount."
         )
+
+
+def check_from_zero(column: pd.Series, target: Target, *, counts: bool) -> None:
+    """Refuses a negative target, as an exposure does, and for `counts` also a fraction."""
+    if (wrong := target.present & ((target.values < 0) | (counts & (target.values % 1 != 0)))).any():
+        rule = "counts are whole numbers" if counts else "what grows with an exposure runs"
+        remedy = "use another --likelihood" if counts else "leave out --exposure"
+        raise InputError(
+            f"{cell_at(column, int(wrong.argmax()))}, but {rule} from 0 up. Correct the cell, or {remedy}."
+        )
+
+
+def rare_classes(y: np.ndarray, classes: np.ndarray) -> list[str]:
+    if not len(rare := classes[np.bincount(y) < _RARE]):
+        return []
+    subject = f"The class {listed(rare)} has" if len(rare) == 1 else f"The classes {listed(rare)} each have"
+    return [
+        f"{subject} fewer than {_RARE} rows: too few to learn from or to score. Check the spelling, merge "
+        "rare classes, or add rows."
+    ]
 
 
 def _refuse_labels(column: pd.Series, na: MissingCodes) -> None:
