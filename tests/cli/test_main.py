@@ -62,6 +62,7 @@ def test_messages_name_only_options_that_exist():
     commands = typer.main.get_command(_app).commands.values()
     options = {name for command in commands for parameter in command.params for name in parameter.opts}
     package = Path(dither.__file__).parent
-    sources = [path for folder in ("cli", "report", "tables") for path in (package / folder).glob("*.py")]
+    folders = ("cli", "_reading", "_study", "_scoring", "_report")
+    sources = [path for folder in folders for path in (package / folder).rglob("*.py")]
     named = {name for path in sources for name in re.findall(r"--[a-z][a-z-]+", path.read_text("utf-8"))}
     assert named - options == {"--help", "--version"}

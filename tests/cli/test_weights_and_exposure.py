@@ -8,8 +8,8 @@ from sklearn import metrics
 
 import dither
 from dither._reading._files._table import Table
-from dither._reading._labels import Labels
 from dither._scoring._evaluation import evaluate_table
+from dither._scoring._scores import LabelForecast
 from dither._scoring._traces import traces
 from dither._scoring._truth import Truth
 from dither._study._study import prepare
@@ -62,8 +62,8 @@ def test_a_weight_of_two_scores_as_two_rows():
     random = np.random.default_rng(0)
     odds, weights = random.normal(-2, 1, 300), random.integers(1, 4, 300)
     y, log_probs = 1 * (random.logistic(size=300) < odds), special.log_expit(np.c_[-odds, odds])
-    repeated = Labels.of(Truth.of(y.repeat(weights)), log_probs.repeat(weights, axis=0))
-    assert Labels.of(Truth.of(y, weights), log_probs).scores() == pytest.approx(repeated.scores())
+    repeated = LabelForecast.of(Truth.of(y.repeat(weights)), log_probs.repeat(weights, axis=0))
+    assert LabelForecast.of(Truth.of(y, weights), log_probs).scores() == pytest.approx(repeated.scores())
 
 
 def test_predictions_are_for_each_rows_exposure_or_for_one_unit(claims, on):

@@ -19,7 +19,7 @@ _HIDDEN, _BATCH_SIZE, _DRAWS = 100, 128, 200
 
 
 @dataclass(frozen=True)
-class Method:
+class MethodScores:
     """One method's scores. The dicts are keyed by the kind of image."""
 
     name: str
@@ -45,7 +45,7 @@ class Method:
 class Results:
     training_rows: int
     images: dict[str, Tensor]
-    methods: list[Method]
+    methods: list[MethodScores]
 
     @property
     def setup(self) -> str:
@@ -97,7 +97,7 @@ def _recipes(steps: int, rows: int) -> dict[str, dict[str, Any]]:
 
 def _assess(
     name: str, model: nn.Module, train: Rows, images: dict[str, Tensor], y: Tensor, recipe: dict[str, Any]
-) -> Method:
+) -> MethodScores:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DitherWarning)
         posterior = dither.fit(model, (train.x, train.y), likelihood="categorical", **recipe)
@@ -112,9 +112,9 @@ def _assess(
 
     predictions = {kind: posterior.predict(x, draws=_DRAWS) for kind, x in images.items()}
     familiar = predictions[DIGITS]
-    return Method(
+    return MethodScores(
         name=name,
-        settings=_describe(posterior.settings, recipe["chains"]),
+        settings=_describe(posterior.settings),
         accuracy=metrics.accuracy(familiar, y),
         nll=metrics.nll(familiar, y),
         calibration_error=metrics.calibration_error(familiar, y),
@@ -130,8 +130,8 @@ def _assess(
     )
 
 
-def _describe(settings: dict[str, Any], chains: int) -> str:
+def _describe(settings: dict[str, Any]) -> str:
     labels = {"kl_weight": "KL weight", "temperature": "temperature"}
     parts = [f"prior {settings['prior']}"]
     parts += [f"{label} {settings[key]:g}" for key, label in labels.items() if key in settings]
-    return ", ".join(parts + [f"{chains} chains"] * (chains > 1))
+    return ", ".join(parts)

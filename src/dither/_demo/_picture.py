@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from dither._demo._data import SIDE
-from dither._demo._experiment import DIGITS, Method, Results
+from dither._demo._experiment import DIGITS, MethodScores, Results
 from dither._drawing import COLOURS
 
 _COLOURS = [COLOURS[1], COLOURS[0], COLOURS[2]]
@@ -83,7 +83,7 @@ def _examples(axes: Axes, results: Results, kind: str) -> None:
     axes.set_axis_off()
 
 
-def _histogram(axes: Axes, method: Method, kind: str, colour: str) -> None:
+def _histogram(axes: Axes, method: MethodScores, kind: str, colour: str) -> None:
     # Rounding can put a confidence just outside the range, where it would not be counted.
     counts, _ = np.histogram(method.confidence[kind].double().numpy().clip(_BINS[0], _BINS[-1]), _BINS)
     axes.bar(_BINS[:-1], counts / counts.max(), 0.9 * np.diff(_BINS), align="edge", color=colour)

@@ -1,14 +1,13 @@
 """`dither demo`."""
 
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dither.cli._files import writing
-from dither.cli._fit import carry_out
-from dither.errors import InputError
+from dither.cli._files import check_output, writing
+from dither.cli._fit import fit_and_report
+from dither.cli._terminal import show_table
 
 if TYPE_CHECKING:
     from dither._demo import Results
@@ -20,17 +19,18 @@ def demo(
     ] = Path("dither-demo"),
 ) -> None:
     """See how each method treats digits and other images, then a report on a table."""
-    _prepare(out)
+    picture, report = out / "demo.png", out / "report.html"
+    for path in (picture, report):
+        check_output("--out", path, {})
     typer.echo("Training one network three ways. The first run also compiles the kernels.", err=True)
     from dither._demo import demo_figure, run
 
     results = run()
     _show(results)
-    picture = out / "demo.png"
     with writing(picture) as file:
         demo_figure(results).savefig(file, format="png")
     typer.echo(f"\nSaved {picture}")
-    _report_on_a_table(out / "report.html")
+    _report_on_a_table(report)
 
 
 def _report_on_a_table(report: Path) -> None:
@@ -38,16 +38,7 @@ def _report_on_a_table(report: Path) -> None:
     from dither._study import prepare
 
     typer.echo(f"\nNow what dither fit does, for {TARGET} in {SOURCE}.", err=True)
-    carry_out(prepare(diabetes(), TARGET), {"random_state": 0}, source=SOURCE, out=None, report=report)
-
-
-def _prepare(folder: Path) -> None:
-    """Fails before the training, not after it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"Cannot write in {folder}: {error.strerror}. Give --out another folder.") from error
+    fit_and_report(prepare(diabetes(), TARGET), {"random_state": 0}, source=SOURCE, out=None, report=report)
 
 
 def _show(results: "Results") -> None:
@@ -65,16 +56,12 @@ def _show(results: "Results") -> None:
             kind: [f"{method.auroc[kind]:.3f}" for method in methods] for kind in methods[0].auroc
         },
     }
-    names = [method.name for method in methods]
-
-    def line(label: str, cells: list[str]) -> str:
-        return f"{label:38}" + "".join(c.rjust(max(len(n), 6) + 3) for c, n in zip(cells, names, strict=True))
-
+    rows: list[list[str]] = []
+    for title, scores in tables.items():
+        rows += [[], [title, *(method.name for method in methods)]]
+        rows += [[f"  {label}", *cells] for label, cells in scores.items()]
     typer.echo(f"\n{results.setup}")
-    for title, rows in tables.items():
-        typer.secho(f"\n{line(title, names)}", bold=True)
-        for label, cells in rows.items():
-            typer.echo(line(f"  {label}", cells))
+    show_table(rows, figures=True, indent="")
     typer.echo("\n" + "\n".join(results.findings()) + "\n")
     for method in methods:
         typer.echo(f"{method.name}: {method.settings}" + ("" if method.converged else "; not converged"))

@@ -8,7 +8,7 @@ import typer
 
 from dither.cli._arguments import ModelArgument, TableArgument, open_model
 from dither.cli._reading import DatesOption, DecimalOption, EncodingOption, SheetOption, open_table
-from dither.cli._terminal import note, say, show_scores, show_verdict, warnings_shown
+from dither.cli._terminal import note, say, show_table, show_verdict, warnings_shown
 from dither.errors import InputError
 
 
@@ -44,7 +44,7 @@ def evaluate(
         typer.echo(json.dumps({"target": target, **evaluation.as_json()}, indent=2, allow_nan=False))
         return
     say(f"Scores for {quoted(target)} on {counted(evaluation.rows, 'row')}:")
-    show_scores(score_table(evaluation))
+    show_table(score_table(evaluation), figures=True)
     show_verdict(judge(evaluation))
 
 

@@ -14,10 +14,11 @@ from dither.cli._reading import (
     DatesOption,
     DecimalOption,
     EncodingOption,
+    NaOption,
     SheetOption,
     open_table,
 )
-from dither.cli._terminal import note, say, show_readings, show_scores, show_verdict, warn, warnings_shown
+from dither.cli._terminal import note, say, show_table, show_verdict, warn, warnings_shown
 from dither.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,25 +26,12 @@ if TYPE_CHECKING:
     from dither._study import Study
 
 
-class Task(StrEnum):
-    regression = "regression"
-    classification = "classification"
-
-
-class Method(StrEnum):
-    sghmc = "sghmc"
-    sgld = "sgld"
-    bbb = "bbb"
-    map = "map"
-
-
-class Likelihood(StrEnum):
-    auto = "auto"
-    heteroscedastic_t = "heteroscedastic_t"
-    heteroscedastic = "heteroscedastic"
-    gaussian = "gaussian"
-    student_t = "student_t"
-    negative_binomial = "negative_binomial"
+Task = StrEnum("Task", ["regression", "classification"])
+Method = StrEnum("Method", ["sghmc", "sgld", "bbb", "map"])
+Likelihood = StrEnum(
+    "Likelihood",
+    ["auto", "heteroscedastic_t", "heteroscedastic", "gaussian", "student_t", "negative_binomial"],
+)
 
 
 def fit(
@@ -68,10 +56,7 @@ def fit(
         str | None,
         typer.Option(metavar="COLUMN", help="What the target grows in proportion to, such as years insured."),
     ] = None,
-    na: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
-    ] = None,
+    na: NaOption = None,
     task: Annotated[
         Task | None,
         typer.Option(
@@ -126,23 +111,23 @@ def fit(
     )
     source = "standard input" if table == "-" else Path(table).name
     note(f"Read {len(read.frame):,} rows and {read.frame.shape[1]:,} columns from {source}.", bold=True)
-    _introduce(study)
+    _show_study(study)
     settings = {
         "method": method.value,
         "likelihood": likelihood.value,
         "effort": effort,
         "random_state": seed,
     }
-    carry_out(study, settings, source=source, out=out, report=report)
+    fit_and_report(study, settings, source=source, out=out, report=report)
 
 
-def carry_out(
+def fit_and_report(
     study: "Study", settings: dict[str, Any], *, source: str, out: Path | None, report: Path | None
 ) -> None:
     from dither._scoring import fitted
 
     settings = settings | {"progress": True}
-    evaluation = _try_out(study, settings)
+    evaluation = _score_trial(study, settings)
     note()
     note(f"Fitting the final model on all {len(study.y):,} rows.", bold=True)
     with warnings_shown() as doubts:
@@ -166,19 +151,19 @@ def carry_out(
         note(f"Saved the report as {report}")
 
 
-def _introduce(study: "Study") -> None:
+def _show_study(study: "Study") -> None:
     from dither._reading import quoted
 
     for text in study.notes:
         note(text)
-    show_readings(study.readings)
+    show_table(study.readings.items(), figures=False, err=True)
     classes = "" if study.classes is None else f" into {len(study.classes):,} classes"
     note(f"Predicting {quoted(study.target)} by {study.task}{classes}, {study.why}.")
     for text in study.warnings:
         warn(text)
 
 
-def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
+def _score_trial(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
     from dither._scoring import judge, score_table, trial, unchecked
 
     if study.held_out is None:
@@ -191,6 +176,6 @@ def _try_out(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
         note(text)
     say()
     say(f"Scores on {evaluation.rows:,} held-out rows, {study.split}:")
-    show_scores(score_table(evaluation))
+    show_table(score_table(evaluation), figures=True)
     show_verdict(judge(evaluation, warned=bool(study.warnings), caveats=study.caveats))
     return evaluation

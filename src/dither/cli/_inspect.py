@@ -1,30 +1,22 @@
 """`dither inspect`."""
 
-from typing import Annotated
-
-import typer
-
 from dither.cli._arguments import TableArgument
 from dither.cli._reading import (
     CategoryOption,
     DatesOption,
     DecimalOption,
     EncodingOption,
+    NaOption,
     SheetOption,
     open_table,
 )
-from dither.cli._terminal import say
+from dither.cli._terminal import say, show_table
 from dither.errors import InputError
-
-_WIDEST_NAME = 32
 
 
 def inspect(
     table: TableArgument,
-    na: Annotated[
-        list[str] | None,
-        typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
-    ] = None,
+    na: NaOption = None,
     category: CategoryOption = None,
     encoding: EncodingOption = None,
     sheet: SheetOption = None,
@@ -39,16 +31,15 @@ def inspect(
     frame = read.frame
     for line in (f"{counted(len(frame), 'row')}, {counted(frame.shape[1], 'column')}.", *read.notes, ""):
         say(line)
-    width = min(max(map(len, frame.columns)), _WIDEST_NAME)
-    problems = []
+    readings, problems = {}, []
     for name, column in frame.items():
         try:
-            reading = Column.fit(column, codes, alone=frame.shape[1] == 1).reading
+            readings[name] = Column.fit(column, codes, alone=frame.shape[1] == 1).reading
         except InputError as error:
             # The other columns are still worth seeing, and may have problems of their own.
-            reading = "cannot be read: see below"
+            readings[name] = "cannot be read: see below"
             problems.append(str(error))
-        say(f"{name:{width}}  {reading}", indent="  ")
+    show_table(readings.items(), figures=False)
     for warning in missing_codes(frame, na=codes):
         say()
         say(f"Warning: {warning}", fg="yellow")

@@ -40,6 +40,10 @@ DatesOption = Annotated[
     DateOrder | None,
     typer.Option(metavar="ORDER", help="day-first or month-first.", rich_help_panel=_PANEL),
 ]
+NaOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CODE", help="A value that means missing, such as -200. May be repeated."),
+]
 CategoryOption = Annotated[
     list[str] | None,
     typer.Option(

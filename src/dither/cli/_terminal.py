@@ -5,10 +5,9 @@ import re
 import shutil
 import sys
 import textwrap
-import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
@@ -20,15 +19,13 @@ if TYPE_CHECKING:
 # Control characters, marks that reverse the direction of text, and halves of a character.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {"good": "green", "mixed": "yellow", "poor": "red"}
-_WIDEST, _WIDEST_NAME = 110, 32
+_WIDEST, _UNWRAPPED = 110, 10**6
 
 
 def say(text: str = "", *, err: bool = False, indent: str = "", **style: Any) -> None:
-    """Only a terminal gets its lines wrapped, so that a log can be searched."""
     stream = sys.stderr if err else sys.stdout
-    text = indent + _printable(text, getattr(stream, "encoding", None))
-    if stream.isatty():
-        width = min(shutil.get_terminal_size().columns, _WIDEST)
+    text = indent + _printable(text, stream)
+    if width := _width(stream):
         text = textwrap.fill(
             text, width, subsequent_indent=f"{indent}  ", break_on_hyphens=False, break_long_words=False
         )
@@ -43,18 +40,24 @@ def warn(text: str) -> None:
     note(f"Warning: {text}", fg="yellow")
 
 
-def show_readings(readings: dict[str, str]) -> None:
-    names = [_printable(name) for name in readings]
-    width = min(max(map(_width, names)), _WIDEST_NAME)
-    for name, reading in zip(names, readings.values(), strict=True):
-        note(f"{name}{' ' * (width - _width(name))}  {reading}", indent="  ")
+def show_table(
+    rows: Iterable[Sequence[str]], *, figures: bool, err: bool = False, indent: str = "  "
+) -> None:
+    """Each row has a name, then words, or `figures`, which are aligned on the right."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
-
-def show_scores(rows: Sequence[Sequence[str]]) -> None:
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        figures = "".join(cell.rjust(width + 3) for cell, width in zip(cells, others, strict=True))
-        say(name.ljust(first) + figures, indent="  ")
+    stream = sys.stderr if err else sys.stdout
+    table = Table.grid(padding=(0, 0, 0, 2 + figures))
+    for row in rows:
+        table.add_row(*(Text(_printable(cell, stream)) for cell in row))
+    for at, column in enumerate(table.columns):
+        column.justify, column.overflow = "right" if figures and at else "left", "fold"
+    console = Console()
+    options = console.options.update_width((_width(stream) or _UNWRAPPED) - len(indent))
+    for line in console.render_lines(table, options, pad=False):
+        typer.echo((indent + "".join(piece.text for piece in line)).rstrip(), err=err)
 
 
 def show_verdict(verdict: "Verdict") -> None:
@@ -83,10 +86,12 @@ def warnings_shown() -> Iterator[list[str]]:
         yield shown
 
 
-def _printable(text: str, encoding: str | None = None) -> str:
+def _printable(text: str, stream: TextIO) -> str:
+    encoding = getattr(stream, "encoding", None) or "utf-8"
     text = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
-    return text.encode(encoding, "backslashreplace").decode(encoding) if encoding else text
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _width(text: str) -> int:
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+def _width(stream: TextIO) -> int | None:
+    """Only a terminal gets its lines wrapped, so that a log can be searched."""
+    return min(shutil.get_terminal_size().columns, _WIDEST) if stream.isatty() else None
