@@ -30,13 +30,6 @@ from dither._posterior._file import (
     parts_from_tree,
     parts_to_tree,
 )
-from dither._posterior._old_names import (
-    describe_component,
-    describe_posterior,
-    rebuild_component,
-    rebuild_posterior,
-    unwrapped,
-)
 from dither._posterior._parts import DEFAULT_DRAWS
 from dither._posterior._posterior import Posterior, parts_of, rebuilt
 from dither._posterior._runner import Runner
