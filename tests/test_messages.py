@@ -9,13 +9,13 @@ ROOT = Path(dither.__file__).parent
 # These name the signs that a table may hold, or label a plot.
 NOT_PRINTED = (
     "plots",
-    "tables/_dates",
-    "tables/_decoding",
-    "tables/_layout",
-    "tables/_names",
-    "tables/_numbers",
-    "tables/_units",
-    "tables/_writing",
+    "_reading/_dates",
+    "_reading/_files/_decoding",
+    "_reading/_files/_layout",
+    "_reading/_names",
+    "_reading/_numbers",
+    "_reading/_units",
+    "_reading/_writing",
 )
 
 

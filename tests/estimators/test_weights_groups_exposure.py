@@ -7,6 +7,8 @@ from sklearn.linear_model import LogisticRegression
 
 from dither import BayesianClassifier, BayesianRegressor, load, metrics
 from dither._estimators._row_facts import as_counts
+from dither._estimators._targets._counts import is_negative_binomial
+from dither._estimators._targets._ridge import Ridge
 from dither.errors import InputError
 
 OPTIONS = {"effort": 0.2, "chains": 2, "hidden": (16,), "random_state": 0}
@@ -94,3 +96,21 @@ def test_a_prediction_is_in_proportion_to_the_exposure(counted, tmp_path):
 def test_bad_values_are_named(given, words):
     with pytest.raises(InputError, match=words):
         BayesianRegressor().fit(np.eye(3), [1.0, 2.0, 4.0], **given)
+
+
+@pytest.mark.parametrize(
+    ("draw", "are_counts"),
+    [
+        (lambda r, rate, e: r.poisson(0.1 * rate * e), True),
+        (lambda r, rate, e: r.poisson(rate * e * r.gamma(0.5, 2, len(e))), True),
+        (lambda r, rate, e: r.poisson(500 * rate * e), True),
+        (lambda r, rate, e: r.gamma(2 * r.poisson(0.01 * rate * e), 1000).round(), False),
+        (lambda r, rate, e: r.binomial(e.astype(int), 1 - 0.1 / (1 + rate)), False),
+    ],
+    ids=["rare", "overdispersed", "large", "losses in dollars", "seats taken"],
+)
+def test_whole_numbers_with_an_exposure_are_counts_only_if_they_are_spread_like_them(draw, are_counts):
+    random = np.random.default_rng(0)
+    x, exposure = random.normal(size=(1500, 3)), random.integers(5, 30, 1500).astype(float)
+    y, ridge = draw(random, np.exp(0.5 * x[:, 0]), exposure), Ridge(x, np.arange(1500))
+    assert is_negative_binomial(y.astype(float), exposure, ridge, random) == are_counts

@@ -391,3 +391,11 @@ def test_any_text_in_quotes_is_one_cell(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "quoted.csv"
     pd.DataFrame(rows, columns=[f"c{at}" for at in range(27)]).to_csv(path, index=False)
     assert cells(read_table(path).frame) == rows
+
+
+def test_subtotals_are_skipped_with_the_grand_total(tmp_path):
+    lines = ["store,sales", "North,1", "North,2", "North Total,3", "Net Total,4", "South,5", "South Total,5"]
+    (tmp_path / "t.csv").write_text("\n".join([*lines, "Grand Total,12"]))
+    table = read_table(tmp_path / "t.csv")
+    assert table.frame.store.tolist() == ["North", "North", "Net Total", "South"]
+    assert "2 subtotals" in table.notes[-1]

@@ -24,7 +24,7 @@ from dither._estimators._network import train
 from dither._estimators._row_facts import as_counts, read_exposure, read_groups, read_weights
 from dither._estimators._targets import Posed, Targets, read_targets
 from dither._methods import minibatch_methods
-from dither._reading import Encoded, Encoder, quoted
+from dither._reading import NEW, Encoded, Encoder, quoted
 from dither._replacing import PathLike
 from dither.errors import DitherWarning, InputError
 
@@ -76,7 +76,7 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         ]
         importances = [self._importances(ensemble, x, design.inputs, random) for ensemble in ensembles]
         familiarity = Familiarity.fit(columns, rate, random).with_categories(
-            *_new_categories.survey(encoder, frame, rate)
+            *_new_categories.open_ended_columns(encoder, frame, rate)
         )
         dates = [one.start for one in encoder.columns if one.kind == "date"]
         familiarity = familiarity.with_dates(columns, dates)
@@ -208,9 +208,9 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         encoded = self._encoder.transform(frame)
         for note in encoded.notes if warn else ():
             warnings.warn(note, DitherWarning, stacklevel=3)
-        unseen = _new_categories.surprising(
-            self._encoder, frame, encoded.unseen, self._familiarity.open_ended
-        )
+        unseen = np.zeros(len(frame), dtype=bool)
+        for name in encoded.unknown.keys() - self._familiarity.open_ended:
+            unseen |= encoded.unknown[name] == NEW
         return dataclasses.replace(encoded, unseen=unseen)
 
     def _training_settings(self) -> dict[str, Any]:

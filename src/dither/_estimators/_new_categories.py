@@ -1,8 +1,5 @@
 """When a category that training never saw is a surprise, and how often that happens by chance."""
 
-import dataclasses
-from collections.abc import Collection
-
 import numpy as np
 import pandas as pd
 
@@ -11,7 +8,7 @@ from dither._reading import CategoryEncoder, Encoder, Labels
 _LABELLED = ("category", "boolean")
 
 
-def survey(encoder: Encoder, frame: pd.DataFrame, rate: float) -> tuple[list[str], float]:
+def open_ended_columns(encoder: Encoder, frame: pd.DataFrame, rate: float) -> tuple[list[str], float]:
     """The open-ended columns, and the chance that an ordinary row has a new category in any other.
 
     A category that occurs once would be new had its row been held out, so the share of such rows estimates
@@ -28,20 +25,3 @@ def survey(encoder: Encoder, frame: pd.DataFrame, rate: float) -> tuple[list[str
             else:
                 novel |= alone
     return open_ended, float(novel.mean())
-
-
-def surprising(
-    encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray, open_ended: Collection[str]
-) -> np.ndarray:
-    """Of the rows with an `unseen` category, those that have it in a column that is not open-ended."""
-    if not (open_ended and unseen.any()):
-        return unseen
-    closed = [
-        column
-        if column.kind in _LABELLED and column.name not in open_ended
-        else dataclasses.replace(column, encoder=None)
-        for column in encoder.columns
-    ]
-    flags = unseen.copy()
-    flags[unseen] = dataclasses.replace(encoder, columns=tuple(closed)).transform(frame.iloc[unseen]).unseen
-    return flags

@@ -35,6 +35,8 @@ def split_units(texts: pa.Array) -> tuple[pa.Array, np.ndarray]:
         return texts, np.full(len(texts), "", dtype=object)
     texts = pc.replace_substring_regex(texts, "[−–]", "-")
     texts = pc.replace_substring_regex(texts, r"^\((.*)\)( ?[^\d()]*)$", r"-\1\2")
+    # A spreadsheet's accounting format shows zero as a dash beside the currency.
+    texts = pc.replace_substring_regex(texts, rf"^(?:({_BEFORE}) ?-|- ?([{_SYMBOLS}]))$", r"\1\2 0")
     parts = pc.extract_regex(texts, _AMOUNT)
 
     def joined(*names: str) -> pa.Array:

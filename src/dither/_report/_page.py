@@ -6,7 +6,6 @@ from typing import Any
 import jinja2
 
 import dither
-from dither._posterior import parts_of
 from dither._reading import tidy
 from dither._report import _figures
 from dither._scoring import Evaluation, judge, score_table, unchecked
@@ -34,7 +33,7 @@ def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str
         source=source,
         distribution=model.distribution_ if study.classes is None else None,
         method=_METHODS[model.method],
-        chains=len(parts_of(model.posterior_).chains),
+        chains=len(model.posterior_._components),
         seed=model.random_state,
         version=dither.__version__,
         verdict=judge(evaluation, warned=bool(study.warnings), caveats=study.caveats)

@@ -78,6 +78,8 @@ def read_target(column: pd.Series, task: str, na: MissingCodes) -> Target:
         if kind_of(column.rename(0), na=na) in ("category", "boolean", "text", "identifier"):
             _refuse_labels(column, na)
         values = read_numbers(column, na=na)
+        if not (values == 0).any():
+            _refuse_dashes(column, na)
         return Target(values, ~np.isnan(values), None)
     labels = Labels.of(column, na)
     texts = [as_text(spelling) for spelling in labels.spellings]
@@ -134,3 +136,12 @@ def _refuse_labels(column: pd.Series, na: MissingCodes) -> None:
             f"Regression needs numbers, but the target {quoted(column.name)} holds labels such as "
             f"{quoted(Labels.of(column, na).spellings[-1])}. Choose another column, or fit a classifier."
         ) from error
+
+
+def _refuse_dashes(column: pd.Series, na: MissingCodes) -> None:
+    """Skipping the rows of an amount that is mostly zero would overstate all the others."""
+    if column.dtype.kind == "O" and "-" not in na and (dashes := column.astype(str).str.strip() == "-").any():
+        raise InputError(
+            f"{cell_at(column, int(dashes.argmax()))}, which can mean 0 or a missing value. Write 0 in such "
+            "cells, or give --na - to skip their rows."
+        )

@@ -96,7 +96,7 @@ class Design:
 
 def _pooling(encoder: Encoder) -> dict[str, int]:
     """The columns with pooled levels, and how many levels of each come before those."""
-    columns = ((column.name, column.coding) for column in encoder.columns)
+    columns = ((column.name, column.encoder) for column in encoder.columns)
     return {name: len(one.levels) for name, one in columns if isinstance(one, CategoryEncoder) and one.rare}
 
 

@@ -17,7 +17,8 @@ from dither._posterior import Posterior, parts_of
 from dither._training import fit
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
-_WIDTHS = (2000, 16), (30_000, 32), (math.inf, 48)  # up to so many rows, three layers of so many units
+# Up to so many rows, so many layers of so many units.
+_SIZES = (100, 1, 16), (2000, 3, 16), (30_000, 3, 32), (math.inf, 3, 48)
 _WIDEST_FOR_OUTPUTS = 64
 _ROWS_FOR_LOSSES = 512
 
@@ -55,8 +56,8 @@ def train(
     """`x` has the features. `y` has class numbers, or a column for each target: standardised, or counts."""
     rows, inputs = x.shape
     if hidden is None:
-        width = next(width for most, width in _WIDTHS if rows <= most)
-        hidden = [max(width, min(outputs, _WIDEST_FOR_OUTPUTS))] * 3
+        depth, width = next(size for most, *size in _SIZES if rows <= most)
+        hidden = [max(width, min(outputs, _WIDEST_FOR_OUTPUTS))] * depth
     # Bounded units overfit less. An unbounded last layer reaches a skewed target's large values, which
     # would otherwise be written off as noise.
     activations = ["tanh"] * (len(hidden) - 1) + ["silu"] * bool(hidden)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dither import likelihoods
+from dither._estimators._targets._counts import is_negative_binomial
 from dither._estimators._targets._ridge import Ridge
 from dither._estimators._targets._target_scale import Reading, is_bell_shaped, read_scale, tamed
 from dither._estimators._targets._targets import (
@@ -35,7 +36,13 @@ def pose(
     random: np.random.Generator,
 ) -> Posed:
     values = as_numbers(targets, counts=name == "negative_binomial")
-    if name == "negative_binomial" or (name == "auto" and exposure is not None and are_counts(values).all()):
+    ridge = Ridge.of_sample(x, random)
+    if name == "negative_binomial" or (
+        name == "auto"
+        and exposure is not None
+        and are_counts(values).all()
+        and all(is_negative_binomial(column, exposure, ridge, random) for column in values.T)
+    ):
         return _of_counts(values, weights, exposure, flat=targets.flat)
     if exposure is not None:
         # A rate is an average over its exposure, and that much more precise.
@@ -49,7 +56,7 @@ def pose(
         doubts = [
             _wild(targets.called(at), *pair) for at, pair in enumerate(zip(given.T, values.T, strict=True))
         ]
-    ridge, constant = Ridge.of_sample(x, random), is_constant(values)
+    constant = is_constant(values)
     readings = [
         read_scale(column, offset, unit, ridge, random)
         if name == "auto" and not is_same

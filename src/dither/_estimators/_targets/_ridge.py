@@ -13,7 +13,7 @@ class Ridge:
     """On some of the rows, with the penalty for each target that leaves the least error on a row left out."""
 
     def __init__(self, x: np.ndarray, rows: np.ndarray) -> None:
-        self.rows, self._x = rows, x
+        self.rows, self.x = rows, x
 
     @classmethod
     def of_sample(cls, x: Tensor, random: np.random.Generator) -> "Ridge":
@@ -21,7 +21,7 @@ class Ridge:
         return cls(Features.fit(x[rows])(x[rows]).double().numpy(), rows)
 
     def of_rows(self, chosen: np.ndarray) -> "Ridge":
-        return Ridge(self._x[chosen], self.rows[chosen])
+        return Ridge(self.x[chosen], self.rows[chosen])
 
     def left_out_errors(self, y: np.ndarray) -> np.ndarray:
         from sklearn.linear_model import RidgeCV
@@ -33,5 +33,5 @@ class Ridge:
             alpha_per_target=True,
             store_cv_results=True,
         )
-        errors = model.fit(self._x, y).cv_results_.reshape(*y.shape, -1) - y[..., None]
+        errors = model.fit(self.x, y).cv_results_.reshape(*y.shape, -1) - y[..., None]
         return np.take_along_axis(errors, np.square(errors).sum(0).argmin(1)[None, :, None], 2)[..., 0]

@@ -12,7 +12,6 @@ from dither._logistic_mixture import WarpedMixture, rough_mean
 from dither._model import LIKELIHOOD, Batch, Source, as_source, cast, spread_rows, unprefixed
 from dither._posterior._assessment import _gradients
 from dither._posterior._assessment._headroom import measure_headroom, nearby
-from dither._posterior._posterior import parts_of
 from dither._prediction import Classification, Regression
 from dither.diagnostics import BEARABLE_FACTOR, FEWEST_DRAWS, Diagnosis, descent, judge, mixing, most_rows
 from dither.errors import InputError
@@ -34,10 +33,10 @@ _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in 
 
 
 def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
-    record = parts_of(posterior).record
+    record = posterior._record
     assessment = record.get("assessment", {})
     if data is not None or validation is not None:
-        devices = {one.device for one in parts_of(posterior).network.module.parameters() if one.is_cuda}
+        devices = {one.device for one in posterior._network.module.parameters() if one.is_cuda}
         with torch.random.fork_rng(devices=devices):
             torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
             training = None if data is None else _read(data, "data")
@@ -63,10 +62,10 @@ def _read(data: Any, name: str) -> Source:
 
 def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
     """`fit` takes the loss itself, a point has no spread to spoil, and pruning changes the gradients."""
-    settings = parts_of(posterior).record["settings"]
+    settings = posterior._record["settings"]
     if "epochs" in settings or settings["method"] == "map" or posterior.pruned_fraction:
         return {}
-    if parts_of(posterior).likelihood is None or source.rows < _gradients.FEWEST_ROWS:
+    if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
         return {}
     affordable = _gradients.affordable_rows(posterior, source.head(2))
     batch = _sample(posterior, source.head(SKILL_ROWS), affordable)
@@ -86,7 +85,7 @@ def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
 
 def _is_small(posterior: "Posterior") -> bool:
     """A regression or the like: a few weights, and no hidden layer."""
-    parameters = list(parts_of(posterior).network.module.parameters())
+    parameters = list(posterior._network.module.parameters())
     return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= _FEW_WEIGHTS
 
 
@@ -94,7 +93,7 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
     found: dict[str, Any] = {}
     if (probe := training or held_out) and (mixed := measure_mixing(posterior, probe)):
         found["mixing"] = mixed
-    if parts_of(posterior).likelihood is not None:
+    if posterior._likelihood is not None:
         found |= {
             name: _skill(posterior, batch)
             for name, batch in (("training", training), ("held_out", held_out))
@@ -106,20 +105,18 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
 @torch.no_grad()
 def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | None:
     """None if there are too few stored draws."""
-    count = min(_MIXING_DRAWS, *(component.size or 0 for component in parts_of(posterior).chains))
+    count = min(_MIXING_DRAWS, *(component.size or 0 for component in posterior._components))
     if count < FEWEST_DRAWS or posterior.settings["method"] == "map":
         return None
     x, y = _sample(posterior, batch, _MIXING_ROWS)
-    likelihood = parts_of(posterior).likelihood_with({})
+    likelihood = posterior._likelihood_with({})
     own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
     predictions, centers, log_likelihood = [], [], []
-    for chain in parts_of(posterior).chains:
+    for chain in posterior._components:
         draws = list(chain.sample(count, 0))
         for first in range(0, count, 32):
             for values, outputs in zip(
-                draws[first:],
-                parts_of(posterior).network.run(draws[first : first + 32], x, None),
-                strict=False,
+                draws[first:], posterior._network.run(draws[first : first + 32], x, None), strict=False
             ):
                 for name, value in unprefixed(LIKELIHOOD, values).items():
                     if name in own:
@@ -133,7 +130,7 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                 predictions.append(_some_values(outputs, likelihood))
                 if isinstance(likelihood, Heteroscedastic | HeteroscedasticT):
                     centers.append(_some_values(likelihood.distribution(outputs).mean, likelihood))
-    shape = len(parts_of(posterior).chains), count
+    shape = len(posterior._components), count
     by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
     watched, central = (
         torch.stack(one).double().reshape(*shape, -1).numpy() for one in (predictions, centers or predictions)
@@ -154,12 +151,7 @@ def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
 def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
     x, y = batch
     if len(y) > 2:
-        width = (
-            parts_of(posterior)
-            .network.run(parts_of(posterior).draws(1, 0), x.take(slice(0, 2)), None)
-            .numel()
-            // 2
-        )
+        width = posterior._network.run(posterior._draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
         rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
     if len(y) <= rows:
         return batch
@@ -176,9 +168,7 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
         return found | {"finite": False}
     found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
     if len(prediction.outputs) == 1:
-        outputs = (
-            parts_of(posterior).network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
-        )
+        outputs = posterior._network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
         found["nearby"] = measure_headroom(outputs, posterior.likelihood, y)
     if isinstance(prediction, Classification):
         probs, labels = metrics._classes(prediction, y)
@@ -189,9 +179,7 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
         gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
         varied = bool((constant < 1).any())
         found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
-    elif isinstance(prediction, Regression) and not isinstance(
-        parts_of(posterior).likelihood, _ExposedCounts
-    ):
+    elif isinstance(prediction, Regression) and not isinstance(posterior._likelihood, _ExposedCounts):
         targets = prediction._targets(y).reshape(len(y), -1)
         gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
         varied = bool((targets != targets[0]).any())

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from dither._model import Values, cast
-from dither._posterior._posterior import parts_of
 from dither.likelihoods import Gaussian, _LogisticMixture
 
 if TYPE_CHECKING:
@@ -26,8 +25,8 @@ _NUDGE = 0.01  # of a tensor's typical weight
 
 def nearby(posterior: "Posterior", count: int) -> Iterator[Values]:
     """A point has no draws to give directions, so these stand in for them."""
-    point, generator = next(parts_of(posterior).draws(1, 0)), torch.Generator().manual_seed(0)
-    weights = {name: point[name] for name in parts_of(posterior).network.trained}
+    point, generator = next(posterior._draws(1, 0)), torch.Generator().manual_seed(0)
+    weights = {name: point[name] for name in posterior._network.trained}
     for _ in range(count):
         yield point | {
             name: one

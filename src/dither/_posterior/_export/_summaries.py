@@ -9,7 +9,6 @@ from dither import _checks
 from dither._model import Arguments
 from dither._posterior._export._interval import Interval
 from dither._posterior._parts import HowMany
-from dither._posterior._posterior import parts_of
 from dither._prediction import Classification, Regression, class_fields, remade, widened
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical
@@ -93,7 +92,7 @@ def summary_for(posterior: "Posterior", example: Arguments, draws: HowMany, inte
     weights = posterior.draw_weights(draws)
     outputs = posterior.outputs(example.named or example.positional, 1, batch_size=None)
     posterior._settle(example, outputs)
-    sample = None if parts_of(posterior).likelihood is None else posterior._predict(outputs, 1)
+    sample = None if posterior._likelihood is None else posterior._predict(outputs, 1)
     if widened(outputs).dtype == torch.float32:
         weights = weights.float()
     if isinstance(sample, Regression):

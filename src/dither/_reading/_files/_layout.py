@@ -303,16 +303,31 @@ def _without_footer(frame: pd.DataFrame, short: list[int], notes: list[str]) -> 
         if number > rows[end - 1][0] + 1 or number in short or among_figures or is_prose:
             break
         end += 1
+    last = end
     while end > 2 and _is_total(rows[end - 1][1], frame):
         end -= 1
     if end == len(rows):
         return frame
-    label = quoted(next(cell for cell in rows[end][1] if cell))
+    label = next(cell for cell in rows[end][1] if cell)
     unit = str(frame.index.name)
     notes.append(
-        f"Skipped {counted(len(rows) - end, unit)} below the table, from {label} on {unit} {rows[end][0]}."
+        f"Skipped {counted(len(rows) - end, unit)} below the table, from {quoted(label)} on "
+        f"{unit} {rows[end][0]}."
     )
-    return frame.iloc[: len(frame) - (len(rows) - end)]
+    frame = frame.iloc[: len(frame) - (len(rows) - end)]
+    return _without_subtotals(frame, rows[end][1].index(label), notes) if end < last else frame
+
+
+def _without_subtotals(frame: pd.DataFrame, at: int, notes: list[str]) -> pd.DataFrame:
+    """A spreadsheet puts "North Total" under the rows of "North", in the column that has the grand total."""
+    labels = frame.iloc[:, at].str.lower()
+    words = labels.str.extract(rf"^(.*) {_TOTAL.pattern}$")[0]
+    if not (found := (words == labels.shift()).fillna(False).astype(bool)).any():
+        return frame
+    notes.append(
+        f"Skipped {counted(int(found.sum()), 'subtotal')}, such as {quoted(frame.iloc[found.argmax(), at])}."
+    )
+    return frame[~found]
 
 
 def _is_remark(cells: list[str], frame: pd.DataFrame) -> bool:
