@@ -34,12 +34,13 @@ def coverage_curve(
     levels: np.ndarray,
     covered: np.ndarray,
     rows: int,
+    confidence: float,
     colour: str = _MAIN,
     label: str = "this model",
 ) -> None:
     """The share of targets inside the central interval of each level, and the range due to chance."""
     if not _shows(axes, "range of chance"):
-        low, high = stats.binom.interval(0.99, rows, levels)
+        low, high = stats.binom.interval(confidence, rows, levels)
         axes.fill_between(
             levels, low / rows, high / rows, color=GUIDE, alpha=0.18, lw=0, label="range of chance"
         )

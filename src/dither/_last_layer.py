@@ -12,13 +12,13 @@ _PRODUCTS = ("Addmm", "Mm", "Bmm", "Embedding")
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze")
 
 
-class Units(NamedTuple):
+class UnitAxis(NamedTuple):
     axis: int | None = None
     are_channels: bool = False  # of a convolution
     squeezed: bool = False  # there was one unit, and its axis is gone
 
 
-def units_of(outputs: Tensor) -> Units:
+def units_of(outputs: Tensor) -> UnitAxis:
     """There is no axis without a graph, or if a reshape has split the units or merged them with others."""
     node, shape, path = outputs.grad_fn, tuple(outputs.shape), []
     while node is not None and (units := _made_by(node, shape)) is None:
@@ -26,19 +26,19 @@ def units_of(outputs: Tensor) -> Units:
         path.append((node, before, shape))
         node, shape = parent, before
     if node is None or units is None:
-        return Units()
+        return UnitAxis()
     for step in reversed(path):
         units = _carried(units, *step)
-    return units if units.axis != 0 else Units()
+    return units if units.axis != 0 else UnitAxis()
 
 
-def _made_by(node: Any, shape: tuple[int, ...]) -> Units | None:
+def _made_by(node: Any, shape: tuple[int, ...]) -> UnitAxis | None:
     name = node.name()
     if name.startswith("Convolution"):
-        return Units(1, are_channels=True)
+        return UnitAxis(1, are_channels=True)
     if name.startswith("LogSoftmaxBackward"):
-        return Units(_axis(node._saved_dim, shape))
-    return Units(len(shape) - 1) if name.startswith(_PRODUCTS) else None
+        return UnitAxis(_axis(node._saved_dim, shape))
+    return UnitAxis(len(shape) - 1) if name.startswith(_PRODUCTS) else None
 
 
 def _main_input(node: Any) -> tuple[Any, tuple[int, ...]]:
@@ -51,10 +51,10 @@ def _main_input(node: Any) -> tuple[Any, tuple[int, ...]]:
     return max(inputs, key=lambda one: (math.prod(one[1]), one[0]._sequence_nr()), default=(None, ()))
 
 
-def _carried(units: Units, node: Any, before: tuple[int, ...], after: tuple[int, ...]) -> Units:
+def _carried(units: UnitAxis, node: Any, before: tuple[int, ...], after: tuple[int, ...]) -> UnitAxis:
     name, axis = node.name(), units.axis
     if axis is None:
-        return units if len(before) == len(after) else Units()
+        return units if len(before) == len(after) else UnitAxis()
     if name.startswith("PermuteBackward"):
         return units._replace(axis=[_axis(dim, after) for dim in node._saved_dims].index(axis))
     if name.startswith(("TransposeBackward", "TBackward")):
@@ -73,7 +73,7 @@ def _carried(units: Units, node: Any, before: tuple[int, ...], after: tuple[int,
     stacked = len(before) != len(after) or any(
         old == 1 < new and at != axis for at, (old, new) in enumerate(zip(before, after, strict=True))
     )
-    return Units() if stacked else units
+    return UnitAxis() if stacked else units
 
 
 def _axis(saved: int, shape: tuple[int, ...]) -> int:

@@ -85,12 +85,7 @@ class Scale(NamedTuple):
 
 
 def rough_mean(distribution: distributions.Distribution) -> Tensor:
-    """Quick, and enough to tell how a prediction moves."""
-    if not isinstance(distribution, WarpedMixture):
-        return distribution.mean
-    scale = distribution.scale
-    medians = scale.unwarped(distribution.centers).minimum(scale.high).maximum(scale.low)
-    return (distribution.log_weights.exp() * medians).sum(-2)
+    return distribution.rough_mean if isinstance(distribution, WarpedMixture) else distribution.mean
 
 
 def _sinh(x: Tensor) -> Tensor:
@@ -141,6 +136,11 @@ class WarpedMixture(distributions.Distribution):
         slack = _ROUNDING * scale.step
         inside = torch.where(value >= scale.high - slack, 1.0, self.latent_cdf(z))
         return torch.where(value < scale.low - slack, 0.0, inside)
+
+    @property
+    def rough_mean(self) -> Tensor:
+        medians = self.scale.unwarped(self.centers).minimum(self.scale.high).maximum(self.scale.low)
+        return (self.log_weights.exp() * medians).sum(-2)
 
     def rough_latent(self) -> Tensor:
         """About the mean of the target's own z, which stops at the bounds."""

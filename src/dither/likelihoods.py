@@ -42,6 +42,9 @@ class Likelihood(nn.Module):
     """
 
     prior: priors._Prior = priors.Flat()
+    _takes_all_draws = False  # it learns nothing, and `distribution` allows a leading axis of draws
+    _reads_log_means = False  # so an exposure's log is added to the outputs
+    _has_plain_targets = True  # y holds nothing but what is predicted
 
     def distribution(self, outputs: Tensor) -> distributions.Distribution:
         """The distribution of the targets, given the network's outputs."""
@@ -78,6 +81,18 @@ class Likelihood(nn.Module):
     def _targets(self, y: Tensor, shape: tuple[int, ...]) -> Tensor:
         """`y`, checked and in the given shape."""
         return _checks.finite("y", _checks.matched(y, shape))
+
+    def _rough_mean(self, outputs: Tensor) -> Tensor:
+        """Quick, and enough to tell how a prediction moves."""
+        return self.distribution(outputs).mean
+
+    def _comparable(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Values that mean the same in every chain, and those of them that locate the targets."""
+        return outputs, outputs
+
+    def _on_latent_scale(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The predictions' middles and the targets, if it warps them."""
+        return None
 
     def _arguments(self) -> dict[str, Any]:
         """What the constructor needs to make this likelihood again."""
@@ -161,6 +176,9 @@ class Categorical(_OverAxis):
 
     def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
         return -self._cross_entropy(outputs, y, "none")
+
+    def _comparable(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return super()._comparable(outputs - outputs.mean(-1, keepdim=True))  # a shift predicts nothing
 
     def _cross_entropy(self, outputs: Tensor, y: Tensor, reduction: str) -> Tensor:
         logits = self._classes_last(outputs)
@@ -333,6 +351,8 @@ class NegativeBinomial(_WithSpread):
     Without `dispersion`, one is learned for each output.
     """
 
+    _reads_log_means = True
+
     def __init__(self, dispersion: float | None = None, *, dim: int | None = None) -> None:
         super().__init__("dispersion", dispersion, dim)
 
@@ -367,6 +387,8 @@ class _ExposedCounts(NegativeBinomial):
     Those logs are the second half of y. Predictions are for an exposure of 1.
     """
 
+    _has_plain_targets = False
+
     def _log_probs(self, outputs: Tensor, y: Tensor) -> Tensor:
         counts, logs = y.chunk(2, -1)
         return super()._log_probs(outputs + logs, counts)
@@ -394,6 +416,9 @@ class _WithPredictedSpread(_OverAxis):
             if isinstance(value, list | tuple)
             else _checks.number("unit", value, above=0)
         )
+
+    def _comparable(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs, self._rough_mean(outputs)
 
     def _center_and_spread(self, outputs: Tensor, floor: float) -> tuple[Tensor, Tensor]:
         if outputs.ndim < 2 or outputs.shape[axis := self._axis_of(outputs)] % 2:
@@ -490,6 +515,7 @@ class _LogisticMixture(Likelihood):
     GAINS = 1.0, 1.0, 4.0, 1.0, 3.0, 4.0, 1.0, 3.0
     # A little over the targets' own spread. A wider logistic could hide behind a bound, and own the mean.
     WIDEST = 0.75
+    _takes_all_draws = True
 
     def __init__(self, min_spread: float, scales: Sequence[Sequence[float]]) -> None:
         super().__init__()
@@ -504,6 +530,16 @@ class _LogisticMixture(Likelihood):
         return WarpedMixture(
             center + level.sigmoid() * offsets, spreads, logits.log_softmax(-2), scales=self.scales
         )
+
+    def _rough_mean(self, outputs: Tensor) -> Tensor:
+        return self.distribution(outputs).rough_mean
+
+    def _comparable(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return super()._comparable(self._rough_mean(outputs))  # chains give the logistics different roles
+
+    def _on_latent_scale(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        mixture = self.distribution(outputs)
+        return mixture.rough_latent(), mixture.scale.latent(y.to(outputs).reshape(len(y), -1))[0]
 
     def _arguments(self) -> dict[str, Any]:
         return {"min_spread": self.min_spread, "scales": [list(one) for one in self.scales]}
@@ -537,6 +573,11 @@ def _resolve(likelihood: Any) -> Any:
             f"got {likelihood!r}."
         )
     return likelihood
+
+
+def _or_base(likelihood: Any) -> Likelihood:
+    """For the private methods, which a user's own module lacks."""
+    return likelihood if isinstance(likelihood, Likelihood) else Likelihood()
 
 
 def _width(outputs: Tensor, from_end: int) -> int:

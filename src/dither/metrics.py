@@ -6,6 +6,7 @@ probabilities: the classes on axis 1 or the last, or shape (rows,) for the proba
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from dither import _checks, likelihoods
 from dither.errors import InputError
 
 __all__ = ["accuracy", "auroc", "brier", "calibration_error", "coverage", "crps", "nll"]
+
+_BINS = 15
 
 
 def nll(prediction: Any, y: Any) -> float:
@@ -37,14 +40,17 @@ def brier(prediction: Any, y: Any) -> float:
     return _mean(error[:, 1] if _is_binary(prediction) else error.sum(1))
 
 
-def calibration_error(prediction: Any, y: Any, *, bins: int = 15) -> float:
+def calibration_error(prediction: Any, y: Any, *, bins: int = _BINS) -> float:
     """The expected gap between confidence and accuracy, over `bins` equal ranges of confidence."""
     bins = _checks.count("bins", bins)
     probs, labels = _classes(prediction, y)
     confidence, guess = probs.max(1)
-    which = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    gaps = torch.bincount(which, weights=confidence - (guess == labels).double(), minlength=bins)
-    return gaps.abs().sum().item() / len(labels)
+    return _binned_gap(confidence.numpy(), (guess == labels).numpy(), np.ones(len(labels)), bins)
+
+
+def _binned_gap(confidence: np.ndarray, right: np.ndarray, weights: np.ndarray, bins: int = _BINS) -> float:
+    which = (np.ceil(confidence * bins).astype(int) - 1).clip(0, bins - 1)
+    return float(np.abs(np.bincount(which, weights * (confidence - right))).sum() / weights.sum())
 
 
 def coverage(prediction: Any, y: Any, *, level: float = 0.9) -> float:
@@ -64,16 +70,17 @@ def auroc(familiar: Any, unfamiliar: Any) -> float:
 
     Each argument holds a score for each input, such as a prediction's `entropy` or `epistemic`.
     """
-    below, above = _scores("familiar", familiar).sort().values, _scores("unfamiliar", unfamiliar)
-    beaten = torch.searchsorted(below, above) + torch.searchsorted(below, above, right=True)
-    return _mean(beaten) / (2 * len(below))
+    from sklearn.metrics import roc_auc_score
+
+    below, above = _scores("familiar", familiar), _scores("unfamiliar", unfamiliar)
+    return float(roc_auc_score(np.repeat([0, 1], [len(below), len(above)]), np.append(below, above)))
 
 
-def _scores(name: str, values: Any) -> Tensor:
+def _scores(name: str, values: Any) -> np.ndarray:
     scores = _checks.finite(name, _checks.tensor(name, values)).detach().cpu().double()
     if not scores.numel() or scores.numel() != len(torch.atleast_1d(scores)):
         raise InputError(f"{name} must hold one score for each input, got shape {tuple(scores.shape)}.")
-    return scores.flatten().contiguous()
+    return scores.flatten().numpy()
 
 
 def _mean(values: Tensor) -> float:

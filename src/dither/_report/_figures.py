@@ -24,6 +24,7 @@ from dither._scoring import (
     traces,
 )
 from dither._study import Study
+from dither.diagnostics import FAULT_CONFIDENCE
 
 _MOST_EFFECTS, _MOST_CURVES, _MOST_CLASSES = 6, 4, 10
 _NEGLIGIBLE_SHARE = 0.002
@@ -95,7 +96,7 @@ def class_legend(study: Study) -> list[tuple[str, str]]:
 
 
 def chains(study: Study, model: Any) -> list[Picture]:
-    if model.method in ("map", "bbb"):
+    if not model.posterior_._traits.is_sampler:
         return []
     found = traces(model, study.settled, study.y, study.facts.exposure)
     row = f"{'line' if study.inputs.index.name == 'line' else 'row'} {found.row}"
@@ -148,7 +149,10 @@ def _number_checks(own: NumberForecast, evaluation: Evaluation) -> list[Picture]
             "Calibration",
             f"Below the diagonal the intervals are too narrow, and above it too wide.{ties}",
             _render(
-                lambda axes: _drawing.coverage_curve(axes, levels, covered, own.truth.group_count), _LARGE
+                lambda axes: _drawing.coverage_curve(
+                    axes, levels, covered, own.truth.group_count, FAULT_CONFIDENCE
+                ),
+                _LARGE,
             ),
         ),
     ]

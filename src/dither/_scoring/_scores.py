@@ -8,16 +8,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import special
+from sklearn.metrics import auc, roc_curve
 
 from dither._reading import center_and_scale
 from dither._scoring._truth import Truth
+from dither.diagnostics import CLEARLY_MORE_LOSS, COMPARISON_CONFIDENCE
+from dither.metrics import _binned_gap
 
 UNSEEN = -1  # the class number of a class that the model never met
 LEVELS = (0.5, 0.8, 0.9, 0.95)
 TOP_SHARE = 0.1  # of the rows, for precision and lift
 _RARE_SHARE = 0.2
-_BINS = 10
-_CLEARLY_MORE_LOSS = 1.1
 
 
 @dataclass(frozen=True)
@@ -144,24 +145,18 @@ class LabelForecast(_PerRow):
 
     def scores(self) -> dict[str, float]:
         """An unseen class counts as a wrong guess."""
-        bins = np.minimum(self.confidence * _BINS, _BINS - 1).astype(int)
-        gaps = np.bincount(bins, weights=self.truth.shares * (self.confidence - self.right))
         found = {
             "accuracy": self.truth.mean(self.right),
             "confidence": self.truth.mean(self.confidence),
             "nll": self.scored.mean(self.nll[self.actual != UNSEEN]),
-            "calibration_error": float(np.abs(gaps).sum()),
+            "calibration_error": _binned_gap(self.confidence, self.right, self.truth.weights),
         }
         if np.isnan(self.log_odds).all():
             return found
         if (ranking := self.ranking) is None:
             return found | dict.fromkeys(["auroc", "precision", "lift"], math.nan)
         lift = float(np.interp(TOP_SHARE, *ranking.gains)) / TOP_SHARE
-        return found | {
-            "auroc": 1 - self.scored.mean(ranking.losses),
-            "precision": lift * ranking.share,
-            "lift": lift,
-        }
+        return found | {"auroc": ranking.auroc, "precision": lift * ranking.share, "lift": lift}
 
 
 @dataclass(frozen=True)
@@ -189,18 +184,22 @@ class Ranking:
         return self.share < _RARE_SHARE
 
     @functools.cached_property
-    def _steps(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each row's step, the likeliest first; and each step's share of the rarer class and of the other."""
-        step = np.unique(-self.log_odds, return_inverse=True)[1]
-        hits, others = (np.bincount(step, self.truth.shares * one) for one in (self.happened, ~self.happened))
-        return step, hits / hits.sum(), others / others.sum()
+    def _roc(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's step, the likeliest first; and the share of each class that the steps have taken."""
+        step = np.unique(-self.log_odds, return_inverse=True)[1]  # scikit-learn refuses infinite odds
+        return step, *roc_curve(
+            self.happened, -step, sample_weight=self.truth.weights, drop_intermediate=False
+        )[:2]
+
+    @property
+    def auroc(self) -> float:
+        return float(auc(*self._roc[1:]))
 
     @property
     def gains(self) -> tuple[np.ndarray, np.ndarray]:
         """The share of all rows taken, the likeliest first, and the share of the rarer class among them."""
-        _, hits, others = self._steps
-        taken = self.share * hits + (1 - self.share) * others
-        return np.append(0, taken.cumsum()), np.append(0, hits.cumsum())
+        _, others, hits = self._roc
+        return self.share * hits + (1 - self.share) * others, hits
 
     @property
     def losses(self) -> np.ndarray:
@@ -208,9 +207,9 @@ class Ranking:
 
         Their spread gives the standard error of a difference in AUROC, much as in DeLong's test.
         """
-        step, hits, others = self._steps
-        ahead, behind = others.cumsum() - others / 2, 1 - hits.cumsum() + hits / 2
-        parts = np.where(self.happened, ahead[step] / self.share, behind[step] / (1 - self.share))
+        step, others, hits = self._roc
+        ahead, behind = (np.interp(step + 0.5, np.arange(len(one)), one) for one in (others, 1 - hits))
+        parts = np.where(self.happened, ahead / self.share, behind / (1 - self.share))
         return parts - self.truth.mean(parts) / 2
 
 
@@ -240,10 +239,9 @@ def compare(ours: Forecast, theirs: Forecast, *, without: Collection[str] = ()) 
     for name, loss in losses.items():
         own, other = truth.mean(loss), truth.mean(other_losses[name])
         sign = 1 if own < other else -1
-        if sign not in ruled_out and abs(other - own) > truth.margin(
-            other_losses[name] - loss, confidence=0.95
-        ):
+        chance = truth.margin(other_losses[name] - loss, confidence=COMPARISON_CONFIDENCE)
+        if sign not in ruled_out and abs(other - own) > chance:
             return Comparison(sign, name)
-        if max(own, other) > _CLEARLY_MORE_LOSS * min(own, other):
+        if max(own, other) > CLEARLY_MORE_LOSS * min(own, other):
             ruled_out.add(-sign)
     return Comparison(0, next(iter(losses)))

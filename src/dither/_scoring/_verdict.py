@@ -12,14 +12,14 @@ from dither._scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
 from dither._scoring._score_table import HEADINGS, amount, cell, linear_name
 from dither._scoring._scores import TOP_SHARE, Comparison, LabelForecast, NumberForecast, Ranking, compare
 from dither._scoring._truth import Truth
-
-# A miss smaller than these does not matter, however many rows show it.
-_TOLERANCE, _TAIL_TOLERANCE = 0.05, 0.03
-# High, so that a sound model is seldom accused by any of the checks.
-_CONFIDENCE = 0.99
-# Too much confidence by this much is not praised, even where the rows are too few to prove it.
-_WORRYING = 0.1
-_FEW_ROWS, _FEW_GROUPS = 50, 10
+from dither.diagnostics import (
+    BEARABLE_MISS,
+    BEARABLE_TAIL_MISS,
+    FAULT_CONFIDENCE,
+    FEW_GROUPS,
+    FEW_ROWS,
+    WORRYING_MISS,
+)
 
 
 class Finding(NamedTuple):
@@ -124,7 +124,7 @@ def _skill(evaluation: Evaluation, versus: dict[str, Comparison]) -> Finding:
 
 def _direction(truth: Truth, gaps: np.ndarray, variances: np.ndarray | float, tolerance: float) -> int:
     """The sign of the mean gap, if it matters and chance cannot explain it."""
-    gap, chance = truth.mean(gaps), truth.margin(gaps, confidence=_CONFIDENCE, variances=variances)
+    gap, chance = truth.mean(gaps), truth.margin(gaps, confidence=FAULT_CONFIDENCE, variances=variances)
     return int(np.sign(gap)) if abs(gap) > max(chance, tolerance) else 0
 
 
@@ -133,7 +133,7 @@ def _coverage(own: NumberForecast, evaluation: Evaluation, one_period: bool) -> 
 
     def excess(misses: np.ndarray) -> list[int]:
         """Under the intervals, over them, and on both sides together."""
-        sides = [(one, 0.05, _TAIL_TOLERANCE) for one in misses] + [(misses.sum(0), 0.1, _TOLERANCE)]
+        sides = [(one, 0.05, BEARABLE_TAIL_MISS) for one in misses] + [(misses.sum(0), 0.1, BEARABLE_MISS)]
         return [_direction(own.truth, one - due, due * (1 - due), limit) for one, due, limit in sides]
 
     def ends(signs: list[int], sign: int) -> str:
@@ -144,7 +144,7 @@ def _coverage(own: NumberForecast, evaluation: Evaluation, one_period: bool) -> 
     misses, shared = own.misses(0.9), own.shared_misses(0.9)
     strict, fair = excess(misses), excess(shared)
     below, above = map(own.truth.mean, misses)
-    doubt, worrying = 0, below + above > 0.1 + _WORRYING
+    doubt, worrying = 0, below + above > 0.1 + WORRYING_MISS
     if 1 in strict:
         doubt, meaning = -1, f"They are too narrow{ends(strict, 1)}: expect more surprises than they promise."
     elif worrying:
@@ -155,7 +155,7 @@ def _coverage(own: NumberForecast, evaluation: Evaluation, one_period: bool) -> 
         doubt, meaning = 1, f"They are wider than they need to be{ends(fair, -1)}."
     elif own.truth.mean((shared - misses).sum(0)) > 0.01:
         meaning = "That is in order, since many values lie on an end and count as inside."
-    elif max(abs(below - 0.05), abs(above - 0.05)) <= _TAIL_TOLERANCE:
+    elif max(abs(below - 0.05), abs(above - 0.05)) <= BEARABLE_TAIL_MISS:
         meaning = "That is as it should be."
     else:
         meaning = "Chance can explain the gap from 5% on each side."
@@ -171,13 +171,13 @@ def _coverage(own: NumberForecast, evaluation: Evaluation, one_period: bool) -> 
 def _confidence(own: LabelForecast, one_period: bool) -> tuple[int, Finding]:
     confidence, accuracy = own.truth.mean(own.confidence), own.truth.mean(own.right)
     doubt = _direction(
-        own.truth, own.right - own.confidence, own.confidence * (1 - own.confidence), _TOLERANCE
+        own.truth, own.right - own.confidence, own.confidence * (1 - own.confidence), BEARABLE_MISS
     )
-    worrying = confidence - accuracy > _WORRYING
+    worrying = confidence - accuracy > WORRYING_MISS
     meaning = {
         -1: "so it is overconfident",
         0: "so its confidence can be taken at face value"
-        if abs(accuracy - confidence) <= _TOLERANCE
+        if abs(accuracy - confidence) <= BEARABLE_MISS
         else "a gap that chance can explain",
         1: "so it is more cautious than it needs to be",
     }[doubt]
@@ -209,7 +209,7 @@ def _rare_total(ranking: Ranking, name: str) -> tuple[int, Finding]:
 def _bias(
     truth: Truth, predicted: np.ndarray, actual: np.ndarray, variances: np.ndarray, text: str
 ) -> tuple[int, Finding]:
-    tolerance = _TOLERANCE * truth.mean(np.abs(actual))
+    tolerance = BEARABLE_MISS * truth.mean(np.abs(actual))
     if bias := _direction(truth, predicted - actual, variances, tolerance):
         text += f", which is too {'high' if bias > 0 else 'low'} for chance to explain"
     elif abs(truth.mean(predicted - actual)) > tolerance:
@@ -220,7 +220,9 @@ def _bias(
 def _familiarity(evaluation: Evaluation) -> Finding:
     share, rate = evaluation.unfamiliar, evaluation.false_alarm_rate
     text = f"{share:.1%} of the rows are flagged as unlike the training rows"
-    if share <= max(stats.binom.ppf(_CONFIDENCE, evaluation.rows, rate) / evaluation.rows, rate + _TOLERANCE):
+    if share <= max(
+        stats.binom.ppf(FAULT_CONFIDENCE, evaluation.rows, rate) / evaluation.rows, rate + BEARABLE_MISS
+    ):
         return Finding("Unfamiliar rows", True, f"{text}; about {rate:.1%} would be by chance.")
     return Finding(
         "Unfamiliar rows",
@@ -231,7 +233,7 @@ def _familiarity(evaluation: Evaluation) -> Finding:
 
 
 def _few(truth: Truth) -> list[Finding]:
-    if len(truth) >= _FEW_ROWS and truth.group_count >= _FEW_GROUPS:
+    if len(truth) >= FEW_ROWS and truth.group_count >= FEW_GROUPS:
         return []
-    scored = counted(len(truth), "row") if len(truth) < _FEW_ROWS else counted(truth.group_count, "group")
+    scored = counted(len(truth), "row") if len(truth) < FEW_ROWS else counted(truth.group_count, "group")
     return [Finding("Few rows", False, f"With only {scored} scored, every figure here is rough.")]

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dither.diagnostics._finding import BEARABLE_FACTOR, ERRORS, Finding, Tensors, listed, outside
+from dither._traits import Traits
+from dither.diagnostics._bounds import BEARABLE_FACTOR, ERRORS
+from dither.diagnostics._finding import Finding, Tensors, listed, outside
 
 # For a small model, the first of each pair: 400 effective draws put a mean within 0.15 standard deviations.
 _FEWEST_EFFECTIVE = {True: 400, False: 100}
-_LARGEST_R_HAT = {True: 1.05, False: 1.1}
+LARGEST_R_HAT = {True: 1.05, False: 1.1}
 _APART_R_HAT = 1.3
 _FEWEST_STORED = 50
 _HOTTEST, _COLDEST, _CONFIGURATIONAL_FACTOR = 1.3, 0.7, 2.0
@@ -26,30 +28,30 @@ def effective_draws(mixing: dict[str, Any]) -> float:
     return min(mixing["ess"], mixing.get("log_likelihood_ess", math.inf))
 
 
+def worst_r_hat(mixing: dict[str, Any]) -> float:
+    return max(mixing["r_hat"], mixing.get("log_likelihood_r_hat", 1.0))
+
+
 def wanted_draws(mixing: dict[str, Any]) -> int:
     return _FEWEST_EFFECTIVE[mixing["small"]]
-
-
-def unbalanced(tensors: Tensors) -> dict[str, float]:
-    return outside(tensors, "balance", *_BALANCED)
 
 
 def _unconverged(text: str, *, spoils_predictions: Any = False) -> Finding:
     return Finding(text, unreliable=bool(spoils_predictions), unconverged=True)
 
 
-def divergences(settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Iterator[Finding]:
+def divergences(evidence: list[dict[str, Any]]) -> Iterator[Finding]:
     events = [event for chain in evidence for event in chain.get("divergences", [])]
     late = [event for event in events if not event["in_burn_in"]]
-    if settings["method"] == "hmc":
-        trajectories = sum(chain["trajectories"] for chain in evidence)
-        if len(late) > 0.01 * trajectories:
-            yield _unconverged(
-                f"{len(late)} of {trajectories} trajectories diverged, so part of the posterior may be "
-                "out of reach. Raise burn_in."
-            )
-        elif (accepted := acceptance(evidence)) < 0.4:
-            yield _unconverged(f"Only {accepted:.0%} of the trajectories were accepted. Raise burn_in.")
+    trajectories = sum(chain.get("trajectories", 0) for chain in evidence)
+    if trajectories and len(late) > 0.01 * trajectories:
+        yield _unconverged(
+            f"{len(late)} of {trajectories} trajectories diverged, so part of the posterior may be "
+            "out of reach. Raise burn_in."
+        )
+    elif (accepted := acceptance(evidence)) < 0.4:
+        yield _unconverged(f"Only {accepted:.0%} of the trajectories were accepted. Raise burn_in.")
+    if "trajectories" in evidence[0]:  # one that diverges is rejected, and the chain need not go back
         return
     if late:
         text = (
@@ -65,11 +67,11 @@ def divergences(settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Ite
 
 
 def acceptance(evidence: list[dict[str, Any]]) -> float:
-    return sum(chain["acceptance"] for chain in evidence) / len(evidence)
+    return sum(chain.get("acceptance", 1.0) for chain in evidence) / len(evidence)
 
 
 def temperatures(settings: dict[str, Any], tensors: Tensors) -> Iterator[Finding]:
-    target, tuned = settings["temperature"], settings.get("self_tuned")
+    target, tuned = settings.get("temperature", 1.0), settings.get("self_tuned")
     if hot := outside(tensors, "kinetic", -math.inf, _HOTTEST * target):
         lower = 'Lower group["lr"]' if tuned else "Lower lr, or leave it out to have it tuned"
         noise = max(tensors[name].get("gradient_noise", 0.0) for name in hot)
@@ -109,7 +111,7 @@ def descending(settings: dict[str, Any], measured: dict[str, Any] | None) -> lis
     if not measured or "descent" not in measured:
         return []
     # At rest, the NLL of N targets wanders by at most sqrt(N/2) nats.
-    wander = max(measured["scatter"], 1 / math.sqrt(2 * settings["num_data"]))
+    wander = max(measured["scatter"], 1 / math.sqrt(2 * settings.get("num_data", math.inf)))
     if measured["descent"] <= _BEARABLE_DESCENT + ERRORS / 2 * wander:
         return []
     text = (
@@ -122,9 +124,9 @@ def descending(settings: dict[str, Any], measured: dict[str, Any] | None) -> lis
 
 
 def mixing(
-    settings: dict[str, Any], measured: dict[str, Any] | None, chains: int, draws: int
+    traits: Traits, settings: dict[str, Any], measured: dict[str, Any] | None, chains: int, draws: int
 ) -> Iterator[Finding]:
-    barely_begun = settings["steps"] - settings["burn_in"] < _BEARABLE_STEPS
+    barely_begun = "burn_in" in settings and settings["steps"] - settings["burn_in"] < _BEARABLE_STEPS
     if measured is None:
         if draws < _FEWEST_STORED:
             yield _unconverged(
@@ -140,12 +142,8 @@ def mixing(
             spoils_predictions=True,
         )
         return
-    r_hat = max(measured["r_hat"], measured.get("log_likelihood_r_hat", 1.0))
-    ess, wanted, largest = (
-        effective_draws(measured),
-        wanted_draws(measured),
-        _LARGEST_R_HAT[measured["small"]],
-    )
+    r_hat, largest = worst_r_hat(measured), LARGEST_R_HAT[measured["small"]]
+    ess, wanted = effective_draws(measured), wanted_draws(measured)
     if chains > 1 and r_hat > _APART_R_HAT:
         yield _unconverged(
             f"The chains disagree (R-hat {r_hat:.3g}): they are stuck in different modes, or have not "
@@ -155,8 +153,8 @@ def mixing(
     elif r_hat > largest or ess < wanted:
         capped = draws < wanted and ess > draws / 2
         advice = f"{_LONGER}, and keep more draws (max_draws, thin)" if capped else _LONGER
-        if settings["method"] == "sgld" and not capped:
-            advice += ', or use method="sghmc", which mixes faster'
+        if traits.faster and not capped:
+            advice += f', or use method="{traits.faster}", which mixes faster'
         yield _unconverged(
             f"The run is too short: its {draws} draws are worth {ess:.0f} independent ones ({wanted} "
             f"are wanted), and R-hat is {r_hat:.3g} (at most {largest}). {advice}.",
@@ -177,7 +175,7 @@ def variational(tensors: Tensors, *, is_small: bool, saw_data: bool) -> Iterator
             f"The fit is too short to tell whether it has converged. {remedy}",
             spoils_predictions=not saw_data,
         )
-    if moving := unbalanced(tensors):
+    if moving := outside(tensors, "balance", *_BALANCED):
         if min(moving.values()) < 1:
             trend, remedy = "growing", advice(f"{_LONGER}, or raise lr or init_std.")
         else:

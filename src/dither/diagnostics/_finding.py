@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-Tensors = dict[str, dict[str, float]]
+from dither.diagnostics._bounds import ERRORS
 
-ERRORS = 4  # standard errors by which a figure must pass its bound, since there are many figures
-BEARABLE_FACTOR = 2.0  # by which a variance may be off before predictions suffer
+Tensors = dict[str, dict[str, float]]
 
 
 class Finding(NamedTuple):
@@ -22,7 +21,7 @@ def outside(tensors: Tensors, key: str, low: float, high: float) -> dict[str, fl
         name: row[key]
         for name, row in tensors.items()
         if key in row
-        and not low - ERRORS * row[f"{key}_error"] <= row[key] <= high + ERRORS * row[f"{key}_error"]
+        and not low - (slack := ERRORS * row.get(f"{key}_error", 0.0)) <= row[key] <= high + slack
     }
 
 

@@ -14,7 +14,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from dither.diagnostics._finding import BEARABLE_FACTOR, ERRORS, Finding, Tensors
+from dither._traits import Traits
+from dither.diagnostics._bounds import BEARABLE_FACTOR, ERRORS
+from dither.diagnostics._finding import Finding, Tensors
 
 _ERRORS = ERRORS / 2  # for each of the errors in a ratio, which add up
 _LEAST_MISFIT = 0.1
@@ -29,14 +31,25 @@ _TOO_LITTLE = (
 _TOO_MUCH = "A sum over the batch is too large, and mse_loss lacks the noise level."
 
 
+def aimed_at(traits: Traits, settings: dict[str, Any]) -> float | str | None:
+    """T, or the name of its schedule. A method that states none is bound by neither equation."""
+    return None if traits.is_point else settings.get("kl_weight" if traits.is_density else "temperature")
+
+
 def loop(
-    settings: dict[str, Any], own: dict[str, Any], tensors: Tensors, found: dict[str, Any], *, is_small: bool
+    traits: Traits,
+    settings: dict[str, Any],
+    own: dict[str, Any],
+    tensors: Tensors,
+    found: dict[str, Any],
+    *,
+    is_small: bool,
 ) -> Iterator[Finding]:
     """`own` and `tensors` are from the loop's gradients, and `found` from the likelihood's."""
     if "error" in found:
         yield Finding(f"The loop's loss could not be checked: {found['error']}")
         return
-    rows, num_data, heats = found["rows"], settings["num_data"], _Heats(settings, tensors, found)
+    rows, num_data, heats = found["rows"], settings["num_data"], _Heats(traits, settings, tensors, found)
     # A batch's gradient is no longer than one row's.
     longest = math.sqrt(found["row_square"])
     least_factor = own.get("gradient_norm", 0.0) / longest if longest else 0.0
@@ -106,11 +119,10 @@ class _Heats:
     Where the loop's own gradients read the same, the run is at fault and not its loss.
     """
 
-    def __init__(self, settings: dict[str, Any], own: Tensors, found: dict[str, Any]) -> None:
-        self._is_mean_field = settings["method"] == "bbb"
-        target = settings["kl_weight" if self._is_mean_field else "temperature"]
+    def __init__(self, traits: Traits, settings: dict[str, Any], own: Tensors, found: dict[str, Any]) -> None:
+        self._is_mean_field, target = traits.is_density, aimed_at(traits, settings)
         self._is_scheduled = isinstance(target, str)
-        self._target = 1.0 if self._is_scheduled else target
+        self._target = 1.0 if isinstance(target, str | None) else target
         # A mean-field fit's readings allow for its KL weight already.
         self._own_unit = 1.0 if self._is_mean_field else self._target
         self._own, self._slack = own, math.exp(_ERRORS * found["row_error"])
@@ -175,4 +187,6 @@ class _Heats:
     def _read(self, name: str, errors: float, pick: Any) -> float:
         row = self._own.get(name, {})
         keys = [key for key in ("balance", "configurational", "kinetic") if key in row]
-        return pick(((row[key] + errors * row[f"{key}_error"]) / self._own_unit for key in keys), default=1.0)
+        return pick(
+            ((row[key] + errors * row.get(f"{key}_error", 0)) / self._own_unit for key in keys), default=1.0
+        )

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from dither.diagnostics._bounds import BEARABLE_MISS
 from dither.diagnostics._finding import Finding
 
 # Gains and headroom are in nats a target, or in shares of the targets' variance.
 _USEFUL_GAIN, _BEARABLE_HEADROOM = 0.25, 0.1
-_BEARABLE_MISS = 0.05
 # Posteriors from few rows are cautious by 10 or 20 points, and that misleads nobody.
 _BEARABLE_CAUTION = 0.2
 
@@ -41,12 +41,12 @@ def _on_training_rows(settings: dict[str, Any], scores: dict[str, Any]) -> Itera
             f"to these rows. {_to_learn_more(settings)}"
         )
     # Discrete or lumpy targets move the coverage by some points, so only a gross miss counts here.
-    elif scores.get("coverage", 0.9) < 0.9 - 2 * _BEARABLE_MISS - _slack(scores):
+    elif scores.get("coverage", 0.9) < 0.9 - 2 * BEARABLE_MISS - _slack(scores):
         yield _unreliable(
             f"The 90% intervals cover only {scores['coverage']:.0%} of the targets, even in the training "
             'data. Have the noise level learned, as with likelihood="gaussian"; if it is, run longer.'
         )
-    elif scores.get("overconfidence", 0.0) > 2 * _BEARABLE_MISS + _slack(scores):
+    elif scores.get("overconfidence", 0.0) > 2 * BEARABLE_MISS + _slack(scores):
         yield _unreliable(
             f"Even on the training data the model is {100 * scores['overconfidence']:.0f} points more "
             "confident than it is accurate. Lower lr, and check that the loss is the likelihood's."
@@ -72,14 +72,14 @@ def _is_no_gain(scores: dict[str, Any], *, least: float) -> bool:
 
 
 def _to_learn_more(settings: dict[str, Any]) -> str:
-    if settings["method"] == "bbb":
+    if "kl_weight" in settings:
         return "If the loss was still falling, run longer or raise lr. If not, lower kl_weight."
     return "If the loss was still falling, run longer. If not, widen the prior."
 
 
 def _slack(scores: dict[str, Any]) -> float:
     """With twice the binomial error at 90%."""
-    return _BEARABLE_MISS + 0.6 / math.sqrt(scores["rows"])
+    return BEARABLE_MISS + 0.6 / math.sqrt(scores["rows"])
 
 
 def _on_held_out_rows(settings: dict[str, Any], scores: dict[str, Any]) -> Iterator[Finding]:

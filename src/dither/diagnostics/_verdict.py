@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from dither._traits import Traits
 from dither.diagnostics import _convergence
 from dither.diagnostics._diagnosis import Diagnosis
 from dither.diagnostics._finding import Finding, Tensors
@@ -14,6 +15,7 @@ _MOST_CLIPPED = 0.1
 
 
 def judge(
+    traits: Traits,
     settings: dict[str, Any],
     evidence: list[dict[str, Any]],
     assessment: dict[str, Any],
@@ -23,35 +25,37 @@ def judge(
 ) -> Diagnosis:
     """`evidence` is what each chain's optimizer recorded, and `assessment` what was measured on data.
 
+    A check is made where the method has supplied its evidence, which may also hold "findings" of its own.
     People read a small model's weights, so it is only as good as its convergence.
     """
     tensors = _pooled([chain.get("tensors", {}) for chain in evidence])
     training, held_out = assessment.get("training"), assessment.get("held_out")
-    findings = list(_target(settings, evidence))
+    findings = list(_target(traits, settings, evidence))
     findings += (descending := _convergence.descending(settings, assessment.get("mixing")))
     # Clipping, or the way down, would pass for a wrong loss.
     if "gradients" in assessment and not descending and not any(one.unreliable for one in findings):
-        findings += loop(settings, evidence[0], tensors, assessment["gradients"], is_small=is_small)
-    if settings["method"] == "bbb":
+        findings += loop(traits, settings, evidence[0], tensors, assessment["gradients"], is_small=is_small)
+    if traits.is_density and "tensors" in evidence[0]:
         findings += _convergence.variational(tensors, is_small=is_small, saw_data=bool(training or held_out))
-    elif settings["method"] != "map":
-        findings += _convergence.divergences(settings, evidence)
+    elif traits.is_sampler:
+        findings += _convergence.divergences(evidence)
         findings += _convergence.temperatures(settings, tensors)
-        findings += _convergence.mixing(settings, assessment.get("mixing"), len(evidence), draws or 0)
+        findings += _convergence.mixing(traits, settings, assessment.get("mixing"), len(evidence), draws or 0)
+    findings += dict.fromkeys(Finding(*one) for chain in evidence for one in chain.get("findings", []))
     findings += predictions(settings, training, held_out)
     return Diagnosis(
         warnings=[one.text for one in findings if one.unreliable or (one.unconverged and is_small)],
         unconverged=[one.text for one in findings if one.unconverged],
         notes=[one.text for one in findings if not (one.unreliable or one.unconverged)],
-        measures=_measures(settings, evidence, assessment),
+        measures=_measures(evidence, assessment),
         tensors=tensors,
     )
 
 
-def _target(settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Iterator[Finding]:
+def _target(traits: Traits, settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Iterator[Finding]:
     """Whether the run aimed at the Bayesian posterior at all."""
-    if settings["method"] == "map":
-        yield Finding("MAP finds the posterior's mode, and says nothing of its spread.")
+    if traits.is_point:
+        yield Finding(f"{traits.title} finds the posterior's mode, and says nothing of its spread.")
     elif (clipped := settings.get("clipped_fraction", 0)) > _MOST_CLIPPED:
         yield Finding(
             f"max_grad_norm shortened {clipped:.0%} of the steps, which distorts the posterior. Raise it.",
@@ -68,19 +72,18 @@ def _target(settings: dict[str, Any], evidence: list[dict[str, Any]]) -> Iterato
             yield Finding(f"{name} is {settings[name]}. Only 1 gives the Bayesian posterior.")
 
 
-def _measures(
-    settings: dict[str, Any], evidence: list[dict[str, Any]], assessment: dict[str, Any]
-) -> dict[str, Any]:
+def _measures(evidence: list[dict[str, Any]], assessment: dict[str, Any]) -> dict[str, Any]:
     measures: dict[str, Any] = {}
-    if settings["method"] not in ("map", "bbb"):
-        events = (event for chain in evidence for event in chain.get("divergences", []))
-        measures["divergences"] = sum(not event["in_burn_in"] for event in events)
-    if settings["method"] == "hmc":
+    if "divergences" in evidence[0]:
+        measures["divergences"] = sum(
+            not one["in_burn_in"] for chain in evidence for one in chain["divergences"]
+        )
+    if "acceptance" in evidence[0]:
         measures["acceptance"] = _convergence.acceptance(evidence)
     mixing, held_out = assessment.get("mixing", {}), assessment.get("held_out", {})
-    measures |= {
-        key: value for key, value in mixing.items() if key not in ("small", "finite", "scatter", "shift")
-    }
+    measures |= {key: mixing[key] for key in mixing if key not in ("small", "finite", "scatter", "shift")}
+    if "r_hat" in mixing:
+        measures["r_hat_bound"] = _convergence.LARGEST_R_HAT[mixing["small"]]
     return measures | {key: held_out[key] for key in ("coverage", "overconfidence") if key in held_out}
 
 

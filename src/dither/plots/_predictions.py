@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from dither import _checks, _drawing, metrics
+from dither.diagnostics import FAULT_CONFIDENCE
 from dither.errors import InputError
 from dither.plots._canvas import axes_for, colours, finish, named, numbers
 
@@ -93,7 +94,7 @@ def reliability(prediction: Any, y: Any, *, ax: Axes | None = None) -> Axes:
 
 def _coverage(prediction: Any, y: Any) -> tuple[Any, ...]:
     covered = [metrics.coverage(prediction, y, level=level) for level in _LEVELS]
-    return _LEVELS, np.array(covered), prediction.mean.numel()
+    return _LEVELS, np.array(covered), prediction.mean.numel(), FAULT_CONFIDENCE
 
 
 def _events(prediction: Any, y: Any) -> tuple[Any, ...]:

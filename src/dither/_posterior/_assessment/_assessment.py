@@ -8,27 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from dither import metrics
-from dither._logistic_mixture import WarpedMixture, rough_mean
 from dither._model import LIKELIHOOD, Batch, Source, as_source, cast, spread_rows, unprefixed
 from dither._posterior._assessment import _gradients
 from dither._posterior._assessment._headroom import measure_headroom, nearby
 from dither._prediction import Classification, Regression
-from dither.diagnostics import BEARABLE_FACTOR, FEWEST_DRAWS, Diagnosis, descent, judge, mixing, most_rows
-from dither.errors import InputError
-from dither.likelihoods import (
-    Categorical,
-    Heteroscedastic,
-    HeteroscedasticT,
-    _ExposedCounts,
-    _LogisticMixture,
+from dither.diagnostics import (
+    BEARABLE_FACTOR,
+    FEW_WEIGHTS,
+    FEWEST_DRAWS,
+    Diagnosis,
+    aimed_at,
+    descent,
+    judge,
+    mixing,
+    most_rows,
 )
+from dither.errors import InputError
+from dither.likelihoods import _or_base
 
 if TYPE_CHECKING:
     from dither._posterior._posterior import Posterior
 
 SKILL_ROWS, SKILL_DRAWS = 2000, 32
 _MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
-_FEW_WEIGHTS = 100
 _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
 
 
@@ -45,9 +47,14 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
             assessment = assessment | assess(posterior, *samples)
             if training is not None and assessment.get("training", {}).get("finite", True):
                 assessment |= _of_own_loop(posterior, training)
-    evidence = record.get("evidence", [{}] * posterior.num_chains)
+    evidence, is_small = record.get("evidence") or [{}] * posterior.num_chains, _is_small(posterior)
     return judge(
-        record["settings"], evidence, assessment, draws=posterior.num_draws, is_small=_is_small(posterior)
+        posterior._traits,
+        record["settings"],
+        evidence,
+        assessment,
+        draws=posterior.num_draws,
+        is_small=is_small,
     )
 
 
@@ -61,9 +68,9 @@ def _read(data: Any, name: str) -> Source:
 
 
 def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
-    """`fit` takes the loss itself, a point has no spread to spoil, and pruning changes the gradients."""
+    """`fit` takes the loss itself, and pruning changes the gradients."""
     settings = posterior._record["settings"]
-    if "epochs" in settings or settings["method"] == "map" or posterior.pruned_fraction:
+    if "epochs" in settings or aimed_at(posterior._traits, settings) is None or posterior.pruned_fraction:
         return {}
     if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
         return {}
@@ -86,7 +93,7 @@ def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
 def _is_small(posterior: "Posterior") -> bool:
     """A regression or the like: a few weights, and no hidden layer."""
     parameters = list(posterior._network.module.parameters())
-    return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= _FEW_WEIGHTS
+    return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= FEW_WEIGHTS
 
 
 def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | None) -> dict[str, Any]:
@@ -106,12 +113,13 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
 def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | None:
     """None if there are too few stored draws."""
     count = min(_MIXING_DRAWS, *(component.size or 0 for component in posterior._components))
-    if count < FEWEST_DRAWS or posterior.settings["method"] == "map":
+    if count < FEWEST_DRAWS or not posterior._traits.is_sampler:
         return None
     x, y = _sample(posterior, batch, _MIXING_ROWS)
     likelihood = posterior._likelihood_with({})
     own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
-    predictions, centers, log_likelihood = [], [], []
+    comparable = _or_base(likelihood)._comparable
+    predictions, log_likelihood = [], []
     for chain in posterior._components:
         draws = list(chain.sample(count, 0))
         for first in range(0, count, 32):
@@ -125,23 +133,17 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                 log_likelihood.append(
                     0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
                 )
-                if isinstance(likelihood, _LogisticMixture):  # chains give its logistics different roles
-                    outputs = rough_mean(likelihood.distribution(outputs))
-                predictions.append(_some_values(outputs, likelihood))
-                if isinstance(likelihood, Heteroscedastic | HeteroscedasticT):
-                    centers.append(_some_values(likelihood.distribution(outputs).mean, likelihood))
+                predictions.append([_some_values(one) for one in comparable(outputs)])
     shape = len(posterior._components), count
     by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
     watched, central = (
-        torch.stack(one).double().reshape(*shape, -1).numpy() for one in (predictions, centers or predictions)
+        torch.stack(one).double().reshape(*shape, -1).numpy() for one in zip(*predictions, strict=True)
     )
     found = mixing(watched, by_draw)
     return found | descent(central, by_draw * len(y) / y.numel()) if found.get("finite", True) else found
 
 
-def _some_values(outputs: Tensor, likelihood: Any) -> Tensor:
-    if isinstance(likelihood, Categorical):
-        outputs = outputs - outputs.mean(-1, keepdim=True)  # a shift of all logits predicts nothing
+def _some_values(outputs: Tensor) -> Tensor:
     spacing = max(outputs.numel() // _MIXING_VALUES, 1)
     while math.gcd(spacing, outputs.numel()) > 1:  # or it would meet the same few classes in every row
         spacing += 1
@@ -164,6 +166,7 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     x, y = _sample(posterior, batch, SKILL_ROWS)
     prediction = posterior._predict(posterior._outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)
     found: dict[str, Any] = {"rows": len(y)}
+    likelihood = _or_base(posterior._likelihood)
     if not prediction.outputs.isfinite().all():
         return found | {"finite": False}
     found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
@@ -179,15 +182,14 @@ def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
         gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
         varied = bool((constant < 1).any())
         found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
-    elif isinstance(prediction, Regression) and not isinstance(posterior._likelihood, _ExposedCounts):
+    elif isinstance(prediction, Regression) and likelihood._has_plain_targets:
         targets = prediction._targets(y).reshape(len(y), -1)
         gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
         varied = bool((targets != targets[0]).any())
         found["counts"] = prediction._mixture._discrete
-        if isinstance(parts := prediction._mixture.parts, WarpedMixture):
+        if latent := likelihood._on_latent_scale(prediction.outputs.cpu().double(), targets):
             # In a long tail's own units, a few rows would decide.
-            middle = prediction._mixture.average(parts.rough_latent())
-            gains += _regression_gains(parts.scale.latent(targets)[0], middle)
+            gains += _regression_gains(latent[1], prediction._mixture.average(latent[0]))
             found["counts"] = True  # ties widen the coverage
         with contextlib.suppress(InputError):  # a user's distribution may have no cdf
             found["coverage"] = metrics.coverage(prediction, targets.reshape(prediction.mean.shape))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dither._model import Values, cast
-from dither.likelihoods import Gaussian, _LogisticMixture
+from dither.likelihoods import Gaussian, _or_base
 
 if TYPE_CHECKING:
     from dither._posterior._posterior import Posterior
@@ -39,10 +39,8 @@ def nearby(posterior: "Posterior", count: int) -> Iterator[Values]:
 @torch.no_grad()
 def measure_headroom(outputs: Tensor, likelihood: Any, y: Tensor) -> dict[str, float]:
     """In nats a target. `outputs` has the draws on its leading axis."""
-    if isinstance(likelihood, _LogisticMixture):
-        # Draws give its logistics different roles, so only their middles can be averaged.
-        mixture = likelihood.distribution(outputs)
-        outputs, y = mixture.rough_latent(), mixture.scale.latent(y.to(outputs).reshape(len(y), -1))[0]
+    if latent := _or_base(likelihood)._on_latent_scale(outputs, y):
+        outputs, y = latent  # draws give a mixture's parts different roles, so only middles can be averaged
         likelihood = Gaussian(max(float((outputs.mean(0) - y).square().mean().sqrt()), _NEGLIGIBLE_ERROR))
     y, center = cast(y, outputs).clone(), outputs.mean(0)
     targets = y.numel() / len(y)
