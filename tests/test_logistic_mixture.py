@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from dither import likelihoods
 from dither._logistic_mixture import Scale
-from dither._prediction._prediction import predict
+from dither._prediction._predictive import predictive
+from dither._prediction._transforms import Transform
 
 SCALES = {
     "real": Scale(shift=0.3, stretch=0.5),
@@ -27,7 +28,7 @@ def prediction(scale, seed, draws=3):
     )
     outputs[..., 1] -= seed % 4  # down to spreads far below a step
     mixture = likelihoods._LogisticMixture(0.001, [scale])
-    return predict(outputs, torch.full((draws,), 1 / draws), [mixture] * draws, ())
+    return predictive(outputs, torch.full((draws,), 1 / draws), [mixture] * draws, Transform(()))
 
 
 def on_a_grid(p):

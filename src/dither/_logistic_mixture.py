@@ -163,13 +163,13 @@ class WarpedMixture(distributions.Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return self._mean_and_variance()[0]
+        return self.moments()[0]
 
     @property
     def variance(self) -> Tensor:
-        return self._mean_and_variance()[1]
+        return self.moments()[1]
 
-    def _mean_and_variance(self) -> tuple[Tensor, Tensor]:
+    def moments(self) -> tuple[Tensor, Tensor]:
         if self._moments is None:
             middle = self.scale.observed(self.centers)
             first = second = torch.zeros_like(middle)

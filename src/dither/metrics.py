@@ -128,7 +128,7 @@ def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
     if _checks.finite("prediction", probs).min() < 0 or (probs.sum(-1) - 1).abs().max() > 0.02:
         raise InputError("prediction must hold probabilities that add up to 1. Are these logits?")
     # An estimator's prediction takes the user's own labels.
-    numbers = prediction._class_numbers(y) if hasattr(prediction, "_class_numbers") else y
+    numbers = prediction._transform.standard(y) if hasattr(prediction, "_transform") else y
     labels = likelihoods.Categorical._labels(numbers, probs.shape).cpu()
     if not (labels >= 0).any():
         raise InputError("There are no labels to score: all of them are padding.")

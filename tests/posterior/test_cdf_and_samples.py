@@ -10,7 +10,8 @@ from torch import distributions
 
 import dither
 from dither import likelihoods as lk
-from dither._prediction._prediction import predict
+from dither._prediction._predictive import predictive
+from dither._prediction._transforms import Transform
 from dither.errors import InputError
 
 SAMPLES = 20_000
@@ -37,7 +38,7 @@ def outputs(*shape):
 
 
 def prediction(likelihood, drawn, target_shape=None):
-    return predict(drawn, SHARES, [likelihood] * 3, target_shape)
+    return predictive(drawn, SHARES, [likelihood] * 3, Transform(target_shape))
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dither._prediction._prediction import class_fields
+from dither._prediction._classification import class_fields
 
 
 def exact(logits, weights):

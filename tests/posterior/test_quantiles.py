@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 from torch import distributions
 
-from dither._prediction import _mixture
-from dither._prediction._cdfs import NormalBell, StudentBell
-from dither._prediction._mixture import Mixture
+from dither._prediction._cdfs import NormalCdf, StudentCdf
+from dither._prediction._predictive import mixed
+from dither._prediction._quantiles import BLOCK_VALUES
 from dither.errors import InputError
 
 DRAWS, ROWS, TARGETS = 7, 5, 2
@@ -26,7 +26,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
 
 def mixture_of(kind, shares, *arguments):
     stacked = torch.broadcast_tensors(*map(torch.from_numpy, arguments))
-    return Mixture([kind(*one) for one in zip(*stacked, strict=True)], torch.from_numpy(shares))
+    return mixed([kind(*one) for one in zip(*stacked, strict=True)], torch.from_numpy(shares))
 
 
 def negative_binomial(count, logits):
@@ -37,7 +37,7 @@ def negative_binomial(count, logits):
 def test_students_cdf_has_twelve_digits_in_both_tails(df):
     z = np.concatenate([np.linspace(0, 36, 2000), np.logspace(1.5, 8, 100)])
     z = np.concatenate([-z, z])
-    cdf, density, slope = StudentBell(torch.tensor([df], dtype=torch.float64)).curves(torch.tensor(z[None]))
+    cdf, density, slope = StudentCdf(torch.tensor([df], dtype=torch.float64)).curves(torch.tensor(z[None]))
     np.testing.assert_allclose(cdf[0], stats.t.cdf(z, df), rtol=1e-12, atol=1e-290)
     np.testing.assert_allclose(density[0], stats.t.pdf(z, df), rtol=1e-10, atol=1e-290)
     np.testing.assert_allclose(slope[0], -density[0].numpy() * z * (df + 1) / (df + z**2), atol=1e-290)
@@ -46,7 +46,7 @@ def test_students_cdf_has_twelve_digits_in_both_tails(df):
 def test_the_normal_curves_match_scipy():
     z = np.linspace(-36, 36, 2001)
     expected = stats.norm.cdf(z), stats.norm.pdf(z), -z * stats.norm.pdf(z)
-    np.testing.assert_allclose(torch.stack(NormalBell().curves(torch.tensor(z))), expected, rtol=1e-12)
+    np.testing.assert_allclose(torch.stack(NormalCdf().curves(torch.tensor(z))), expected, rtol=1e-12)
 
 
 @seeded
@@ -98,15 +98,32 @@ def test_count_quantiles_are_the_first_count_to_reach_the_level(seed, level, poi
     assert (np.tensordot(shares, parts.cdf(found - 1), 1) < level * (1 + 1e-12)).all()
 
 
+class Geometric(distributions.Geometric):
+    def cdf(self, value):
+        return 1 - (1 - self.probs) ** (value.floor() + 1)
+
+
+@seeded
+@given(SEEDS, st.sampled_from([0.001, 0.05, 0.5, 0.95, 0.999]))
+def test_any_distribution_with_a_cdf_has_quantiles(seed, level):
+    random = np.random.default_rng(seed)
+    chances, shares = random.uniform(0.01, 0.99, (DRAWS, ROWS, TARGETS)), random.dirichlet(np.ones(DRAWS))
+    found = mixture_of(distributions.Exponential, shares, chances).quantile(level).numpy()
+    np.testing.assert_allclose(np.tensordot(shares, stats.expon.cdf(found * chances), 1), level, atol=1e-11)
+    found = mixture_of(Geometric, shares, chances).quantile(level).numpy()
+    before, at = (np.tensordot(shares, stats.geom.cdf(found + more, chances), 1) for more in (0, 1))
+    assert (found % 1 == 0).all() and (before < level).all() and (at >= level).all()
+
+
 def test_many_rows_match_a_root_finder_and_take_few_evaluations(monkeypatch):
     random = np.random.default_rng(0)
     draws, rows = 100, 2000
     df, loc = random.uniform(3, 8, (draws, 1)), 0.3 * random.normal(size=(draws, rows))
     scale, shares = np.exp(0.2 * random.normal(size=loc.shape)), np.ones(draws) / draws
-    evaluated, curves = [], StudentBell.curves
-    monkeypatch.setattr(StudentBell, "curves", lambda self, z: evaluated.append(z.numel()) or curves(self, z))
+    evaluated, curves = [], StudentCdf.curves
+    monkeypatch.setattr(StudentCdf, "curves", lambda self, z: evaluated.append(z.numel()) or curves(self, z))
     found = mixture_of(distributions.StudentT, shares, df, loc, scale).quantile(0.95)
-    assert loc.size > _mixture._BLOCK_VALUES and sum(evaluated) <= 3 * loc.size
+    assert loc.size > BLOCK_VALUES and sum(evaluated) <= 3 * loc.size
     for row in range(0, rows, 200):
         parts = stats.t(df[:, 0], loc[:, row], scale[:, row])
         exact = optimize.brentq(lambda y, parts=parts: shares @ parts.cdf(y) - 0.95, -50, 50, xtol=1e-14)
@@ -115,13 +132,13 @@ def test_many_rows_match_a_root_finder_and_take_few_evaluations(monkeypatch):
 
 def test_a_scale_of_zero_gives_the_point():
     parts = [distributions.Normal(torch.tensor([at]), 0.0, validate_args=False) for at in (1.0, 2.0, 4.0)]
-    mixture = Mixture(parts, torch.ones(3) / 3)
+    mixture = mixed(parts, torch.ones(3) / 3)
     assert [mixture.quantile(level).item() for level in (0.1, 0.5, 0.9)] == pytest.approx([1, 2, 4])
 
 
 def test_an_infinite_variance_is_refused():
     with pytest.raises(InputError, match="finite variance"):
-        Mixture([distributions.StudentT(1.5, torch.zeros(2), 1.0)], torch.ones(1)).quantile(0.5)
+        mixed([distributions.StudentT(1.5, torch.zeros(2), 1.0)], torch.ones(1)).quantile(0.5)
 
 
 def test_a_count_that_overflows_spares_the_other_rows():

@@ -3,19 +3,38 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import special
 from sklearn import metrics
 
+from dither import likelihoods
+from dither._logistic_mixture import Scale
+from dither._prediction._predictive import predictive
+from dither._prediction._transforms import Transform
 from dither._reading._encoder import Encoder
 from dither._scoring import _baselines
+from dither._scoring._evaluation import _numbers
 from dither._scoring._scores import LabelForecast
 from dither._scoring._truth import Truth
+from dither.metrics import calibration_error, coverage
 
 
 def forecast(baseline, encoder, frame, truth):
     baseline = json.loads(json.dumps(baseline))
     inputs = _baselines.Inputs.read(baseline, encoder.transform(frame), frame, ())
     return _baselines.forecast(baseline, inputs, slice(None), truth)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [Scale(), Scale(0.1, 0.2, 1.5, 3.5, low=0.0), Scale(low=-2.0, high=2.0, step=1.0, origin=-2.0)],
+    ids=["real", "zero-heavy", "grades that are nearly certain"],
+)
+def test_the_coverage_from_the_cdf_is_that_of_the_intervals(scale):
+    outputs = 0.7 * torch.randn(1, 500, 8, dtype=torch.float64) - 2 * torch.eye(8)[1]
+    p = predictive(outputs, torch.ones(1), [likelihoods._LogisticMixture(0.001, [scale])], Transform(()))
+    (y,) = p.sample(1)
+    assert _numbers(p, Truth.of(y.numpy()), 4, seed=0).coverage(0.9) == pytest.approx(coverage(p, y))
 
 
 def spending(rows, seed):
@@ -57,6 +76,17 @@ def test_the_linear_model_gives_every_level_its_effect(classes):
     if not classes:
         new = forecast(baseline, encoder, pd.DataFrame({"shop": ["new", None]}), truth[:2])
         np.testing.assert_allclose(new.guess, effects.mean(), atol=0.05)
+
+
+def test_the_calibration_error_is_that_of_metrics_and_a_weight_repeats_a_row():
+    random = np.random.default_rng(0)
+    probs, y, weights = (
+        random.dirichlet(np.ones(3), 300),
+        random.integers(3, size=300),
+        random.integers(1, 4, 300),
+    )
+    found = LabelForecast.of(Truth.of(y, weights), np.log(probs)).scores()["calibration_error"]
+    assert found == pytest.approx(calibration_error(probs.repeat(weights, 0), y.repeat(weights)))
 
 
 def test_auroc_precision_and_lift_are_of_the_rarer_class_and_share_ties():

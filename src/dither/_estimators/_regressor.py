@@ -11,10 +11,10 @@ from torch import Tensor
 from dither import _checks, _random
 from dither._estimators._ensemble import StackedDraws
 from dither._estimators._estimator import Estimator, _generator, one_or_all
-from dither._estimators._predictions import RescaledRegression, Units
+from dither._estimators._predictions import RescaledRegression
 from dither._estimators._targets import LIKELIHOODS, Posed, Targets, pose
 from dither._logistic_mixture import rough_mean
-from dither._prediction import Regression, thresholds
+from dither._prediction import Regression, Units, thresholds
 from dither._reading import Encoded
 from dither.errors import InputError
 

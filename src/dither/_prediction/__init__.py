@@ -1,12 +1,8 @@
 """The predictive distribution: a mixture over draws, and the questions that it answers."""
 
-from dither._prediction._mixture import bracket, part_cdfs, remade
-from dither._prediction._prediction import (
-    Classification,
-    Regression,
-    class_fields,
-    predict,
-    thresholds,
-    widened,
-)
+from dither._prediction._classification import Classification, class_fields
+from dither._prediction._mixture import Mixture
+from dither._prediction._predictive import predict, predictive, widened
+from dither._prediction._regression import Regression, thresholds
 from dither._prediction._tracking import is_tracked, outside_transforms, plain
+from dither._prediction._transforms import Labelled, Rescaled, Units

@@ -16,7 +16,7 @@ _TERMS = 22
 _FAR, _FAR_TERMS = 30.0, 12
 
 
-class NormalBell:
+class NormalCdf:
     def curves(self, z: Tensor) -> Curves:
         density = z.square().mul_(-0.5).sub_(0.5 * math.log(2 * math.pi)).exp_()
         return (z * -math.sqrt(0.5)).erfc_().mul_(0.5), density, z.mul_(density).neg_()
@@ -25,7 +25,7 @@ class NormalBell:
         return torch.special.ndtri(level)
 
 
-class StudentBell:
+class StudentCdf:
     """`df` has one value for each draw. The cdf is good to twelve digits, in the far tail too.
 
     With w = z/√df, the tail beyond |z| is (1 + w²)^(-df/2) times a smooth function of s = |w|/√(1 + w²).
@@ -75,9 +75,6 @@ class StudentBell:
         from scipy import special
 
         return torch.as_tensor(special.stdtrit(1 / float((1 / self._df).mean()), level.numpy()))
-
-
-Bell = NormalBell | StudentBell
 
 
 @functools.cache

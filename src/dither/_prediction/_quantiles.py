@@ -1,10 +1,7 @@
-"""Inverts many cdfs at once. Each stops when it has converged, so none depends on the others.
-
-`evaluate(y, which)` gives the curves at `y` of the cdfs whose numbers are in `which`. A step that leaves the
-bracket, or is not half the step before last, gives way to bisection, so both searches always end.
-"""
+"""Inverts many cdfs at once. Each stops when it has converged, so none depends on the others."""
 
 import math
+import sys
 from collections.abc import Callable
 
 import torch
@@ -12,55 +9,62 @@ from torch import Tensor
 
 from dither._prediction._cdfs import Curves
 
+BLOCK_VALUES = 2**16  # a block of draws and rows this large stays in the processor's cache
+Rows = Tensor | slice
 # Halley's method triples the digits, so after a step this small there are twelve.
 _LAST_STEP, _RESOLUTION = 1e-4, 1e-13
 
 
-def continuous_quantile(
-    evaluate: Callable[[Tensor, Tensor], Curves], level: Tensor, start: Curves, unit: Tensor
+def search(
+    evaluate: Callable[[Tensor, Rows], Curves],
+    level: Tensor,
+    start: Curves,
+    unit: Tensor | None,
+    block: int = sys.maxsize,
 ) -> Tensor:
-    """Halley's method on the log of the cdf. `start` is the low end, a guess and the high end.
+    """Halley's method on the log of the cdf or, with no `unit`, Newton's on whole numbers.
 
-    `unit` is the shortest distance over which the density changes.
+    `evaluate(y, rows)` gives the curves of at most `block` cdfs. `start` is the low end, a guess and the high
+    end, and `unit` the shortest distance over which the density changes. A step that is NaN, leaves the
+    bracket, or is not half the step before last gives way to bisection, so the search always ends.
     """
-    low, y, high = start
+    (low, y, high), whole = start, unit is None
     result, which = torch.empty_like(y), torch.arange(len(y))
     last = before_last = torch.full_like(y, math.inf)
     while len(which):
-        cdf, density, slope = evaluate(y, which)
+        blocks = (slice(first, first + block) for first in range(0, len(y), block))
+        found = [evaluate(y[one], one if len(y) == len(result) else which[one]) for one in blocks]
+        cdf, density, slope = (torch.cat(curve) for curve in zip(*found, strict=True))
         reached = cdf >= level
         low, high = torch.where(reached, low, y), torch.where(reached, y, high)
-        newton = (level / cdf).log() * cdf / density
-        step = newton / (1 + newton / 2 * (slope / density - density / cdf)).clamp(0.5, 2)
-        converged = newton.abs() <= _LAST_STEP * unit
-        sound = (low < y + step) & (y + step < high) & (step.abs() <= before_last / 2)
-        moved = torch.where(converged | sound, y + step, low / 2 + high / 2)
-        going = ~converged & (high - low > _RESOLUTION * unit) & (low < moved) & (moved < high)
-        result[which] = moved
-        state = which, moved, low, high, level, unit, (moved - y).abs(), last
-        which, y, low, high, level, unit, last, before_last = (values[going] for values in state)
-    return result
-
-
-def count_quantile(
-    evaluate: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], level: Tensor, start: Curves
-) -> Tensor:
-    """Newton's method on whole numbers. The answer is above the low end, and at most the high end."""
-    low, y, high = start
-    result, which = torch.empty_like(y), torch.arange(len(y))
-    last = before_last = torch.full_like(y, math.inf)
-    while len(which):
-        cdf, mass = evaluate(y, which)
-        # The mass gives the cdf one count lower too, so a right guess is confirmed at once.
-        reached, reached_before = cdf >= level, cdf - mass >= level
-        high = torch.where(reached_before, y - 1, torch.where(reached, y, high))
-        low = torch.where(reached_before, low, torch.where(reached, y - 1, y))
-        step = ((level - cdf) / mass).ceil()
-        sound = (low < y + step) & (y + step <= high) & (step.abs() <= before_last / 2)
-        moved = torch.where(sound, y + step, ((low + high) / 2).ceil())
-        # Beyond 2^53 there are no neighbouring counts to tell apart.
-        going = high - low > (high * _RESOLUTION).clamp(min=1)
-        result[which] = high
+        if unit is None:
+            # The mass gives the cdf one count lower too, so a right guess is confirmed at once.
+            converged, high = (
+                reached & (cdf - density < level),
+                torch.where(cdf - density >= level, y - 1, high),
+            )
+            step, middle = (
+                ((level - cdf) / density).ceil_().masked_fill_(converged, 0),
+                (low / 2 + high / 2).ceil_(),
+            )
+            resolution = (high * _RESOLUTION).clamp(min=1)  # beyond 2^53, floats skip counts
+        else:
+            newton, own = (level / cdf).log() * cdf / density, unit[which]
+            step = newton / (1 + newton / 2 * (slope / density - density / cdf)).clamp(0.5, 2)
+            converged, middle, resolution = (
+                newton.abs() <= _LAST_STEP * own,
+                low / 2 + high / 2,
+                _RESOLUTION * own,
+            )
+        aim, beyond = y + step, high + 1 if whole else high
+        moved = torch.where((low < aim) & (aim < beyond) & (step.abs() <= before_last / 2), aim, middle)
+        result[which] = torch.where(converged, aim, high)
+        going = (~converged & (high - low > resolution) & (low < moved) & (moved < beyond)).nonzero()[:, 0]
         state = which, moved, low, high, level, (moved - y).abs(), last
         which, y, low, high, level, last, before_last = (values[going] for values in state)
     return result
+
+
+def mirrored(level: Tensor) -> tuple[Tensor, Tensor]:
+    """A sign and a level. An upper tail is the mirror image's lower one, where a level keeps its digits."""
+    return torch.where(level > 0.5, -1.0, 1.0), torch.minimum(level, 1 - level)

@@ -171,11 +171,9 @@ def _renumbered(actual: np.ndarray, met: np.ndarray, classes: list[str]) -> tupl
 def _numbers(distribution: Any, truth: Truth, samples: int, *, seed: int) -> NumberForecast:
     """The cdf tells whether any interval covers, and samples give the CRPS. Quantiles cost far more."""
     y = torch.tensor(truth.values).reshape(distribution.mean.shape)
-    # Far enough to leave out a tie, and too near to leave out anything else.
-    just_under = y - (1e-6 * distribution.std).clamp(max=0.5)
     fields = distribution.mean, -distribution.log_prob(y), distribution.std
     mean, nll, std, below, up_to = (
-        one.flatten().numpy() for one in (*fields, distribution.cdf(just_under), distribution.cdf(y))
+        one.flatten().numpy() for one in (*fields, distribution._chance_below(y), distribution.cdf(y))
     )
     crps = sample_crps(distribution.sample(samples, seed=seed).flatten(1).numpy(), truth.values)
     return NumberForecast(truth, mean, nll, std, crps, below, up_to)

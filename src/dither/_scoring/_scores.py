@@ -187,9 +187,10 @@ class Ranking:
     def _roc(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's step, the likeliest first; and the share of each class that the steps have taken."""
         step = np.unique(-self.log_odds, return_inverse=True)[1]  # scikit-learn refuses infinite odds
-        return step, *roc_curve(
+        others, hits, _ = roc_curve(
             self.happened, -step, sample_weight=self.truth.weights, drop_intermediate=False
-        )[:2]
+        )
+        return step, others, hits
 
     @property
     def auroc(self) -> float:

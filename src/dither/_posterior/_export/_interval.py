@@ -5,8 +5,7 @@ import torch
 from scipy import special
 from torch import Tensor, distributions, nn
 
-from dither._logistic_mixture import WarpedMixture
-from dither._prediction import Regression, bracket, part_cdfs
+from dither._prediction import Mixture, Regression
 from dither.errors import InputError
 from dither.likelihoods import HeteroscedasticT, StudentT
 
@@ -37,9 +36,7 @@ class Interval(nn.Module):
             # ONNX's erf has no digits left in a far tail, and runtimes lack it in double precision.
             self.tails = _Tails(np.array([np.inf]), sample.mean.dtype)
 
-    def forward(
-        self, parts: distributions.Distribution, weights: Tensor, mean: Tensor, std: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, mixture: Mixture, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
         """The search's tensors have the axes (cut, end, draw, row, ...), or some of them."""
         ones = [1] * mean.ndim
         levels = torch.tensor([self._tail, 1 - self._tail], dtype=mean.dtype).reshape(2, *ones)
@@ -47,28 +44,23 @@ class Interval(nn.Module):
         origins = torch.arange(2, dtype=mean.dtype).reshape(2, 1, *ones)
         goals = torch.tensor([self._tail, -self._tail], dtype=mean.dtype).reshape(2, *ones)
         cuts = torch.arange(_SECTIONS + 1, dtype=mean.dtype).reshape(-1, 1, *ones)
-        low, high = bracket(mean, std, levels)
-        if isinstance(parts, WarpedMixture):  # on its latent scale, where the cdf has no jumps
-            own = parts.centers + parts.spreads * (levels / (1 - levels)).log()[:, None, None]
-            low, high = own.amin((1, -2)), own.amax((1, -2))
-        width, shares = high - low, weights.reshape(-1, *ones)
+        low, high = mixture.bracket(mean, std, levels)
+        width, shares = high - low, mixture._weights.reshape(-1, *ones)
         for rounds_left in reversed(range(_ROUNDS)):
             width = width / _SECTIONS
-            cdf = (self._cdfs(parts, (low + width * cuts)[:, :, None], origins) * shares).sum(2)
+            cdf = (self._cdfs(mixture, (low + width * cuts)[:, :, None], origins) * shares).sum(2)
             if rounds_left:
                 passed = (cdf[1:-1] < goals).to(mean.dtype)
             else:
                 passed = ((goals - cdf[:-1]) / (cdf[1:] - cdf[:-1]).clamp(min=_LEAST_TAIL)).clamp(0, 1)
             low = low + width * passed.sum(0)
-        ends = parts.scale.observed(low) if isinstance(parts, WarpedMixture) else low
+        ends = mixture.observed(low)
         return ends[0], ends[1]
 
-    def _cdfs(self, parts: distributions.Distribution, y: Tensor, origins: Tensor) -> Tensor:
-        if isinstance(parts, WarpedMixture):
-            return parts.latent_cdf(y) - origins
-        if not (self.tails and isinstance(parts, distributions.Normal | distributions.StudentT)):
-            return part_cdfs(parts, y) - origins
-        z = (y - parts.loc) / parts.scale
+    def _cdfs(self, mixture: Mixture, y: Tensor, origins: Tensor) -> Tensor:
+        if self.tails is None:
+            return mixture.latent_cdfs(y) - origins
+        z = (y - mixture.parts.loc) / mixture.parts.scale
         tail = self.tails(z)
         return torch.where(z < 0, tail - origins, (1 - origins) - tail)
 

@@ -9,7 +9,7 @@ from dither import _checks
 from dither._model import Arguments
 from dither._posterior._export._interval import Interval
 from dither._posterior._pool import HowMany
-from dither._prediction import Classification, Regression, class_fields, remade, widened
+from dither._prediction import Classification, Regression, class_fields, widened
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical
 
@@ -56,7 +56,7 @@ class _Classes(Summary):
 class _Numbers(Summary):
     def __init__(self, weights: Tensor, sample: Regression, interval: Interval | None) -> None:
         super().__init__(weights)
-        self._like, self._names = sample._mixture.parts, sample._mixture._names
+        self._like, self._names = sample._mixture, list(sample._mixture.arguments)
         self._ndim, self._dtype = sample.mean.ndim, sample.mean.dtype
         self._spare = _checks.spare_axis(sample._mixture.shape, sample.mean.shape)
         self.interval = interval
@@ -67,20 +67,18 @@ class _Numbers(Summary):
 
     def forward(self, terms: list[Tensor]) -> dict[str, Tensor]:
         # Not every runtime has double precision, so it is kept for formulas that may need it.
-        if type(self._like) not in (distributions.Normal, distributions.StudentT):
+        if type(self._like.parts) not in (distributions.Normal, distributions.StudentT):
             terms = [term.double() for term in terms]
-        parts = remade(self._like, dict(zip(self._names, terms, strict=True)))
-        means, variances = _means_and_variances(parts)
-        weights = self.weights.to(means.dtype)
+        mixture = self._like.like(dict(zip(self._names, terms, strict=True)), self.weights.to(terms[0].dtype))
+        means, variances = _means_and_variances(mixture.parts)
         # Differences from one draw are exact, however far the targets are from zero.
         offsets = means - means[0]
-        shift = torch.tensordot(weights, offsets, dims=1)
-        noise = torch.tensordot(weights, variances, dims=1)
-        ignorance = torch.tensordot(weights, (offsets - shift).square(), dims=1)
+        shift, noise = mixture.average(offsets), mixture.average(variances)
+        ignorance = mixture.average((offsets - shift).square())
         mean, std = means[0] + shift, (noise + ignorance).sqrt()
         fields = {"mean": mean, "std": std, "aleatoric_std": noise.sqrt(), "epistemic_std": ignorance.sqrt()}
         if self.interval:
-            fields["lower"], fields["upper"] = self.interval(parts, weights, mean, std)
+            fields["lower"], fields["upper"] = self.interval(mixture, mean, std)
         return {
             name: _with_axes(value, self._ndim, self._spare).to(self._dtype) for name, value in fields.items()
         }

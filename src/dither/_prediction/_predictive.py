@@ -1,0 +1,74 @@
+"""Builds the prediction that suits a likelihood."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributions
+
+from dither._logistic_mixture import WarpedMixture
+from dither._prediction._classification import Classification
+from dither._prediction._counts import Counts
+from dither._prediction._location_scale import Normals, Students
+from dither._prediction._mixture import Mixture, arguments_of
+from dither._prediction._prediction import Prediction
+from dither._prediction._regression import Regression
+from dither._prediction._transforms import Transform
+from dither._prediction._warped import Warped
+from dither.errors import InputError
+from dither.likelihoods import Bernoulli, Categorical, Likelihood, _or_base
+
+_MIXTURES: dict[type, type[Mixture]] = {
+    distributions.Normal: Normals,
+    distributions.StudentT: Students,
+    distributions.Poisson: Counts,
+    distributions.NegativeBinomial: Counts,
+    WarpedMixture: Warped,
+}
+
+
+def predictive(outputs: Tensor, shares: Tensor, likelihoods: Sequence[Any], transform: Transform) -> Any:
+    """The first three have an entry for each draw, since a noise level is drawn with the weights."""
+    first, read = likelihoods[0], transform.outputs(widened(outputs))
+    common = read, shares, likelihoods, transform
+    if getattr(type(first), "distribution", Likelihood.distribution) is Likelihood.distribution:
+        return Prediction(*common)
+    if type(first) is Categorical:
+        first._check_classes(outputs[0])
+        axis = first._axis(read.shape[1:])
+        return Classification(*common, logits=read.movedim(axis + 1, -1), binary=False, class_axis=axis)
+    if type(first) is Bernoulli:
+        return Classification(*common, logits=read, binary=True)
+    if _or_base(first)._takes_all_draws:
+        return Regression(*common, mixture=mixed(first.distribution(read), shares))
+    parts = [likelihood.distribution(drawn) for likelihood, drawn in zip(likelihoods, read, strict=True)]
+    if isinstance(parts[0], distributions.Categorical | distributions.Bernoulli):
+        logits = torch.stack([part.logits for part in parts])
+        return Classification(*common, logits=logits, binary=isinstance(parts[0], distributions.Bernoulli))
+    return Regression(*common, mixture=mixed(parts, shares))
+
+
+def predict(outputs: Tensor, shares: Tensor, likelihoods: Sequence[Any], shape: Sequence[int] | None) -> Any:
+    return predictive(outputs, shares, likelihoods, Transform(shape))
+
+
+def mixed(parts: list[Any] | distributions.Distribution, shares: Tensor) -> Mixture:
+    """In float64 on the CPU, of a distribution for each draw or of one with the draws on its first axis."""
+    first = parts[0] if isinstance(parts, list) else parts
+    kind = next((_MIXTURES[base] for base in type(first).__mro__ if base in _MIXTURES), Mixture)
+    try:
+        arguments = arguments_of(first)
+        if isinstance(parts, list):
+            arguments = {name: torch.stack([getattr(part, name) for part in parts]) for name in arguments}
+        stacked = kind.remade(first, {name: value.cpu().double() for name, value in arguments.items()})
+    except (TypeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"Predictions cannot mix draws of a {type(first).__name__}. Have distribution() return a basic "
+            "one from torch.distributions, such as Normal, Laplace, Gamma or Poisson."
+        ) from error
+    return kind(stacked, shares.cpu().double())
+
+
+def widened(outputs: Tensor) -> Tensor:
+    """Half precision is too coarse to summarise in."""
+    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
