@@ -13,6 +13,7 @@ from scipy import stats
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
 _MAIN, _MISS, GUIDE = COLOURS[0], COLOURS[1], "#777777"
 _ROUND_STEPS = [1, 2, 5, 10]
+_SLANTED: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
 _LONG_TAIL = 20  # times the median
 
 
@@ -121,8 +122,7 @@ def confusion(axes: Axes, counts: np.ndarray, names: Sequence[str]) -> None:
                 column + 0.5, row + 0.5, f"{count:,}", ha="center", va="center", color=colour, size=size
             )
     centres, short = np.arange(len(names)) + 0.5, _shortened(names, 16)
-    slanted: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(centres, short, parse_math=False, **(slanted if len("".join(short)) > 24 else {}))
+    axes.set_xticks(centres, short, parse_math=False, **(_SLANTED if len("".join(short)) > 24 else {}))
     axes.set_yticks(centres, short, parse_math=False)
     axes.set(xlabel="predicted", ylabel="actual", ylim=(len(names), 0))
     axes.tick_params(length=0)
@@ -155,9 +155,8 @@ def effect_points(
         )
         axes.plot(shifted, mean[:, curve], "o", color=colour, ms=5)
     short = _shortened(names, 14)
-    slanted: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
     crowded = max(map(len, short)) * len(short) > 30
-    axes.set_xticks(places, short, parse_math=False, **(slanted if crowded else {}))
+    axes.set_xticks(places, short, parse_math=False, **(_SLANTED if crowded else {}))
     axes.set_xlim(-0.6, len(names) - 0.4)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dither
+from dither.errors import DitherWarning
 
 ROOT = Path(__file__).parents[2]
 PAGES = {
@@ -111,8 +112,17 @@ def test_tuning():
 
 @slow
 def test_diagnostics():
-    diagnosis = run("diagnostics", {"posterior": fitted(classification())})["diagnosis"]
-    assert diagnosis.ok == (not diagnosis.warnings)
+    def diagnosis(**options):
+        posterior = dither.fit(
+            names["model"], names["data"], likelihood="categorical", method="bbb", **options
+        )
+        return run("diagnostics", {"posterior": posterior})["diagnosis"]
+
+    names = classification()
+    with pytest.warns(DitherWarning):
+        untrained = diagnosis(epochs=1, lr=1e-9)
+    assert not untrained.ok and "no better than a constant" in untrained.warnings[0]
+    assert diagnosis(epochs=200).ok
 
 
 @slow

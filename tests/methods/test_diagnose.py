@@ -1,5 +1,7 @@
 """Each warning fires when it should, and a sound fit has none."""
 
+import copy
+
 import pytest
 import torch
 from optim.architectures import Vector
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import dither
 from dither import likelihoods, priors, schedules
+from dither._traits import Traits
 from dither.errors import DitherWarning, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::dither.errors.DitherWarning")
@@ -272,6 +275,43 @@ def test_an_own_loop_says_what_needs_data(own_loop):
     assert checked.ok and not checked.notes
     assert {"r_hat", "ess", "log_likelihood_ess", "coverage"} <= checked.measures.keys()
     assert posterior.diagnose() == without
+
+
+def of_unknown_method(posterior, gives, evidence):
+    record = {
+        "traits": Traits("new", "New", gives)._asdict(),
+        "settings": {"method": "new"},
+        "evidence": [evidence],
+    }
+    unknown = copy.copy(posterior)
+    unknown._record = record
+    return unknown
+
+
+@pytest.mark.parametrize("gives", ["point", "density", "draws"])
+def test_an_unknown_method_is_judged_without_evidence(own_loop, gives):
+    posterior, data = of_unknown_method(own_loop[0], gives, {}), own_loop[1]
+    checked = posterior.diagnose(data, validation=rows(500))
+    assert posterior.diagnose().ok and checked.ok and checked.converged
+    assert ("r_hat" in checked.measures) == (gives == "draws") and "divergences" not in checked.measures
+    assert any(note.startswith("New finds the posterior's mode") for note in checked.notes) == (
+        gives == "point"
+    )
+    assert says(posterior.diagnose(rows(500, signal=0)), "no better than a constant")
+
+
+@pytest.mark.parametrize(
+    ("gives", "evidence", "words"),
+    [
+        ("draws", {"acceptance": 0.1}, "Only 10%"),
+        ("draws", {"tensors": {"weight": {"kinetic": 5.0}}}, "too hot"),
+        ("density", {"tensors": {"weight": {"balance": 0.1}}}, "still growing"),
+        ("point", {"findings": [["It stalled.", True, False]]}, "It stalled."),
+    ],
+)
+def test_an_unknown_method_is_judged_by_the_evidence_that_it_gives(own_loop, gives, evidence, words):
+    (warning,) = of_unknown_method(own_loop[0], gives, evidence).diagnose().warnings
+    assert words in warning
 
 
 def test_every_class_is_watched_for_mixing():

@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 
 from dither import _drawing
 from dither._reading._files._table import Table
-from dither._report._page import page
+from dither._report._page import _mixing, page
 from dither._scoring._effects import partial_dependence
 from dither._scoring._fitting import fitted, trial
 from dither._scoring._traces import traces
 from dither._study._study import prepare
+from dither._traits import Traits
 
 SETTINGS = {"effort": 0.1, "chains": 2, "random_state": 0}
 
@@ -70,6 +71,15 @@ def test_the_page_has_every_part_and_needs_no_other_file(regression):
     assert all(address.startswith("data:") for address in found.addresses)
     assert "url(" not in found.text
     assert "@import" not in found.text
+
+
+@pytest.mark.parametrize(
+    ("r_hats", "bound", "agree"),
+    [((1.08, 1.0), 1.1, True), ((1.08, 1.0), 1.05, False), ((1.0, 1.2), 1.1, False)],
+)
+def test_the_chains_agree_only_by_the_bound_of_the_diagnosis(r_hats, bound, agree):
+    measures = {"r_hat": r_hats[0], "log_likelihood_r_hat": r_hats[1], "r_hat_bound": bound, "ess": 500}
+    assert ("agree well" in _mixing(Traits("new", "New", "draws"), measures)) == agree
 
 
 def test_the_page_gives_no_advice_that_the_command_cannot_follow(regression):

@@ -8,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, distributions
 
-from dither._prediction._cdfs import Curves
-from dither._prediction._quantiles import Rows, search
 from dither._prediction._tracking import is_mapped, is_tracked, outside_transforms, plain
 from dither._random import DrawingFrom
 from dither.errors import InputError
 
-_QUADRATURE_NODES = 24
+_BISECTIONS, _QUADRATURE_NODES = 48, 24
 _MOST_COUNTS = 2048
 # A scale that has underflowed to 0 still needs a finite inverse.
 NARROWEST = 1e-100
@@ -139,25 +137,20 @@ class Mixture:
         return z
 
     def _quantile(self, level: Tensor) -> Tensor:
-        """By bisection alone, since nothing tells how quickly the density changes."""
-        mean, std, level = (one.flatten() for one in (*self._mean_and_std(), level.expand(self.shape)))
-        (low, high), at = self.bracket(mean, std, level), mean.clone()
-
-        def evaluate(y: Tensor, rows: Rows) -> Curves:
-            at[rows], unknown = y, torch.full_like(y, math.nan)
-            return self.cdf(at.view(self.shape)).flatten()[rows], unknown, unknown
-
-        if self._discrete:
-            return search(evaluate, level, (low.floor() - 1, mean.ceil(), high.ceil()), None)
-        return search(evaluate, level, (low, mean, high), std)
+        """Nothing tells how quickly the density changes, and `search` bisects two or three times slower."""
+        low, high = self.bracket(*self._mean_and_std(), level)
+        low, high = low - int(self._discrete), high + int(self._discrete)
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            reached = self.cdf(middle) >= level
+            low, high = torch.where(reached, low, middle), torch.where(reached, middle, high)
+        return high.floor() if self._discrete else high
 
     def crps(self, y: Tensor) -> Tensor:
-        if not y.numel():
-            return y
         if self._plain is None:
-            return self._crps(y)
+            return self._crps(y) if y.numel() else y
         with outside_transforms():
-            return self._plain._crps(plain(y))
+            return self._plain.crps(plain(y))
 
     def _crps(self, y: Tensor) -> Tensor:
         if self._discrete and (last := int(max(self.quantile(1 - 1e-6).max(), y.max()))) < _MOST_COUNTS:

@@ -25,38 +25,30 @@ def search(
     """Halley's method on the log of the cdf or, with no `unit`, Newton's on whole numbers.
 
     `evaluate(y, rows)` gives the curves of at most `block` cdfs. `start` is the low end, a guess and the high
-    end, and `unit` the shortest distance over which the density changes. A step that is NaN, leaves the
-    bracket, or is not half the step before last gives way to bisection, so the search always ends.
+    end, and `unit` the shortest distance over which the density changes. A step that leaves the bracket or
+    is not half the step before last gives way to bisection, so the search always ends.
     """
-    (low, y, high), whole = start, unit is None
+    low, y, high = start
     result, which = torch.empty_like(y), torch.arange(len(y))
     last = before_last = torch.full_like(y, math.inf)
     while len(which):
         blocks = (slice(first, first + block) for first in range(0, len(y), block))
         found = [evaluate(y[one], one if len(y) == len(result) else which[one]) for one in blocks]
-        cdf, density, slope = (torch.cat(curve) for curve in zip(*found, strict=True))
+        cdf, density, slope = map(torch.cat, zip(*found, strict=True)) if found[1:] else found[0]
         reached = cdf >= level
         low, high = torch.where(reached, low, y), torch.where(reached, y, high)
+        middle = low / 2 + high / 2
         if unit is None:
             # The mass gives the cdf one count lower too, so a right guess is confirmed at once.
-            converged, high = (
-                reached & (cdf - density < level),
-                torch.where(cdf - density >= level, y - 1, high),
-            )
-            step, middle = (
-                ((level - cdf) / density).ceil_().masked_fill_(converged, 0),
-                (low / 2 + high / 2).ceil_(),
-            )
-            resolution = (high * _RESOLUTION).clamp(min=1)  # beyond 2^53, floats skip counts
+            before = cdf - density >= level
+            converged, high = reached & ~before, torch.where(before, y - 1, high)
+            step, middle = ((level - cdf) / density).ceil_().masked_fill_(converged, 0), middle.ceil_()
+            beyond, resolution = high + 1, (high * _RESOLUTION).clamp(min=1)  # large floats skip counts
         else:
             newton, own = (level / cdf).log() * cdf / density, unit[which]
             step = newton / (1 + newton / 2 * (slope / density - density / cdf)).clamp(0.5, 2)
-            converged, middle, resolution = (
-                newton.abs() <= _LAST_STEP * own,
-                low / 2 + high / 2,
-                _RESOLUTION * own,
-            )
-        aim, beyond = y + step, high + 1 if whole else high
+            converged, beyond, resolution = newton.abs() <= _LAST_STEP * own, high, _RESOLUTION * own
+        aim = y + step
         moved = torch.where((low < aim) & (aim < beyond) & (step.abs() <= before_last / 2), aim, middle)
         result[which] = torch.where(converged, aim, high)
         going = (~converged & (high - low > resolution) & (low < moved) & (moved < beyond)).nonzero()[:, 0]

@@ -29,7 +29,7 @@ class Regression(Sampled):
     @functools.cached_property
     def mean_draws(self) -> Tensor:
         """Each draw's mean, on a leading axis. Their average under `draw_weights` is `mean`."""
-        return self._fields(self._transform.value(self._mixture.of_each_draw[0]))
+        return self._field(self._transform.value(self._mixture.of_each_draw[0]))
 
     def cdf(self, t: Any) -> Tensor:
         """The probability that each target is at most `t`: a number, or one for each target of each row."""
@@ -53,13 +53,10 @@ class Regression(Sampled):
         return self.quantile(tail), self.quantile(1 - tail)
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
-        return self._fields(self._transform.observed(self._mixture.sample(draws, generator)))
+        return self._field(self._transform.observed(self._mixture.sample(draws, generator)))
 
     def _field(self, values: Tensor) -> Tensor:
-        return values.reshape(self._shape).to(self.outputs)
-
-    def _fields(self, values: Tensor) -> Tensor:
-        return values.reshape(len(values), *self._shape).to(self.outputs)
+        return values.reshape(*values.shape[: -len(self._mixture.shape)], *self._shape).to(self.outputs)
 
     def _targets(self, y: Any) -> Tensor:
         checked = _or_base(self._likelihoods[0])._targets(y, self._mixture.shape)

@@ -47,15 +47,9 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
             assessment = assessment | assess(posterior, *samples)
             if training is not None and assessment.get("training", {}).get("finite", True):
                 assessment |= _of_own_loop(posterior, training)
-    evidence, is_small = record.get("evidence") or [{}] * posterior.num_chains, _is_small(posterior)
-    return judge(
-        posterior._traits,
-        record["settings"],
-        evidence,
-        assessment,
-        draws=posterior.num_draws,
-        is_small=is_small,
-    )
+    evidence = record.get("evidence") or [{}] * posterior.num_chains
+    facts = posterior._traits, record["settings"], evidence, assessment
+    return judge(*facts, draws=posterior.num_draws, is_small=_is_small(posterior))
 
 
 def _read(data: Any, name: str) -> Source:
