@@ -85,12 +85,7 @@ class Scale(NamedTuple):
 
 
 def rough_mean(distribution: distributions.Distribution) -> Tensor:
-    """Quick, and enough to tell how a prediction moves."""
-    if not isinstance(distribution, WarpedMixture):
-        return distribution.mean
-    scale = distribution.scale
-    medians = scale.unwarped(distribution.centers).minimum(scale.high).maximum(scale.low)
-    return (distribution.log_weights.exp() * medians).sum(-2)
+    return distribution.rough_mean if isinstance(distribution, WarpedMixture) else distribution.mean
 
 
 def _sinh(x: Tensor) -> Tensor:
@@ -142,6 +137,11 @@ class WarpedMixture(distributions.Distribution):
         inside = torch.where(value >= scale.high - slack, 1.0, self.latent_cdf(z))
         return torch.where(value < scale.low - slack, 0.0, inside)
 
+    @property
+    def rough_mean(self) -> Tensor:
+        medians = self.scale.unwarped(self.centers).minimum(self.scale.high).maximum(self.scale.low)
+        return (self.log_weights.exp() * medians).sum(-2)
+
     def rough_latent(self) -> Tensor:
         """About the mean of the target's own z, which stops at the bounds."""
         medians, _ = self.scale.latent(self.scale.observed(self.centers))
@@ -163,13 +163,13 @@ class WarpedMixture(distributions.Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return self._mean_and_variance()[0]
+        return self.moments()[0]
 
     @property
     def variance(self) -> Tensor:
-        return self._mean_and_variance()[1]
+        return self.moments()[1]
 
-    def _mean_and_variance(self) -> tuple[Tensor, Tensor]:
+    def moments(self) -> tuple[Tensor, Tensor]:
         if self._moments is None:
             middle = self.scale.observed(self.centers)
             first = second = torch.zeros_like(middle)
