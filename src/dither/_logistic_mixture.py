@@ -37,6 +37,8 @@ class Scale(NamedTuple):
     high: Any = UNBOUNDED
     step: Any = 0.0
     origin: Any = 0.0
+    lowest_center: Any = -UNBOUNDED  # in z, at prediction
+    highest_center: Any = UNBOUNDED
 
     @classmethod
     def of_targets(cls, scales: Sequence["Scale"]) -> "Scale":
@@ -82,10 +84,6 @@ class Scale(NamedTuple):
         length = end - start
         factor = torch.where(length > 0, length / torch.where(self.step > 0, self.step, 1), slope)
         return start, end, length, factor.log()
-
-
-def rough_mean(distribution: distributions.Distribution) -> Tensor:
-    return distribution.rough_mean if isinstance(distribution, WarpedMixture) else distribution.mean
 
 
 def _sinh(x: Tensor) -> Tensor:

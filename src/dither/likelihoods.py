@@ -527,9 +527,14 @@ class _LogisticMixture(Likelihood):
         others = torch.cat([torch.zeros_like(outputs[..., :3, :]), outputs[..., 2:, :]], -2)
         offsets, levels, logits = others.unflatten(-2, (3, 3)).unbind(-2)
         spreads = self.WIDEST * (level + levels).sigmoid() + self.min_spread
-        return WarpedMixture(
-            center + level.sigmoid() * offsets, spreads, logits.log_softmax(-2), scales=self.scales
-        )
+        centers = center + level.sigmoid() * offsets
+        if not self.training:
+            # Nothing holds a center where there was no data, and a log scale would magnify its drift.
+            scale = Scale.of_targets(self.scales)
+            centers = centers.maximum(scale.lowest_center.to(centers)).minimum(
+                scale.highest_center.to(centers)
+            )
+        return WarpedMixture(centers, spreads, logits.log_softmax(-2), scales=self.scales)
 
     def _rough_mean(self, outputs: Tensor) -> Tensor:
         return self.distribution(outputs).rough_mean

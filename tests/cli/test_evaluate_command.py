@@ -50,7 +50,7 @@ def test_classification_scores_match_scikit_learn(evaluate, classification, hous
     assert found["accuracy"] == pytest.approx(metrics.accuracy(probs, y))
     assert found["nll"] == pytest.approx(reference.log_loss(y, probs))
     assert found["auroc"] == pytest.approx(reference.roc_auc_score(y, probs[:, 1]))
-    assert found["calibration_error"] == pytest.approx(metrics.calibration_error(probs, y, bins=10))
+    assert found["calibration_error"] == pytest.approx(metrics.calibration_error(probs, y))
     assert found["baselines"]["linear"]["nll"] < found["baselines"]["constant"]["nll"] / 2
 
 

@@ -153,3 +153,14 @@ def test_the_draws_of_a_chain_that_blew_up_are_left_out():
     kept = without_ruined_draws(posterior, losses)
     assert [chain.size for chain in parts_of(kept).chains] == [*sizes[1:-1], sizes[-1] - 2]
     assert kept.chain(0).history == [one | {"chain": 0} for one in posterior.chain(1).history]
+
+
+def test_no_output_takes_the_mean_far_beyond_the_training_targets():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, 2))
+    y = np.exp(x[:, 0] + 0.3 * random.normal(size=200))
+    model = BayesianRegressor(effort=0.1, chains=1, random_state=0).fit(x, y)
+    stack = model._stacks(1)[0]
+    outputs = 1000 * torch.randn(1, 500, 8, generator=torch.Generator().manual_seed(0))
+    outputs[..., [1, 3, 6]] = -5  # the spreads
+    assert model._distribution([stack], [outputs], None).mean.max() < 1.01 * (y.max() + np.ptp(y) / 2)

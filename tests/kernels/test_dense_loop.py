@@ -160,7 +160,7 @@ def rows_in_batches(rows, batches, steps, key=0):
     model = nn.Linear(rows, 1, bias=False)
     nn.init.zeros_(model.weight)
     loop = loop_for(model, likelihoods.Gaussian(1.0), torch.eye(rows), -torch.ones(rows, 1), batches, key)
-    return loop.run(steps.start, len(steps), [], math.inf, range(len(steps))).tape[:, 1]
+    return loop.run(steps.start, len(steps), [], math.inf, range(len(steps))).snapshots[:, 1]
 
 
 def test_an_epoch_has_each_row_once_in_nearly_equal_batches():

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dither
 from benchmarks.own_loops import Problem, blobs, curve, line, own_loop, softmax, tags
+from dither._posterior._posterior import parts_of
 from dither.diagnostics._subset import most_rows, paired_groups
 from dither.priors import Normal, ScaleMixture
 
@@ -116,7 +117,7 @@ def test_a_short_fit_is_checked_from_a_file_and_nothing_is_disturbed(tmp_path):
     with torch.inference_mode():
         assert "num_data=320" in blamed(posterior, DataLoader(TensorDataset(*problem.train), 32))[0]
     assert torch.equal(state, torch.get_rng_state()) and torch.equal(before, posterior.outputs(x))
-    assert all(parameter.grad is None for parameter in posterior._network.module.parameters())
+    assert all(parameter.grad is None for parameter in parts_of(posterior).network.module.parameters())
 
 
 def test_a_likelihood_without_curvature_leaves_the_other_checks():

@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from dither import _drawing
+from dither._posterior._posterior import parts_of
 from dither._reading._files._table import Table
 from dither._report._page import _mixing, page
 from dither._scoring._effects import partial_dependence
@@ -132,7 +133,7 @@ def test_effects_are_in_the_users_units(regression):
 def test_the_traces_average_to_the_prediction(regression):
     study, model, _ = regression
     found = traces(model, study.inputs, study.y)
-    assert [len(chain) for chain in found.nll] == [chain.size for chain in model.posterior_._components]
+    assert [len(chain) for chain in found.nll] == [chain.size for chain in parts_of(model.posterior_).chains]
     assert np.concatenate(found.prediction).mean() == pytest.approx(
         model.predict(study.inputs.loc[[found.row]])[0], abs=5
     )

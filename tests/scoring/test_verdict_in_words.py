@@ -169,3 +169,11 @@ def test_a_rare_class_that_is_ranked_by_chance_is_seldom_praised():
 )
 def test_a_rare_class_at_the_wrong_rate_is_named(shift, headline):
     assert headline in judge(classification(1, rows=5000, spread=1.2, usual=-3.5, shift=shift)).headline
+
+
+def test_a_handful_of_a_rare_class_is_too_few_to_dismiss_a_model():
+    for seed in range(10):
+        scored = classification(1, rows=300, spread=0.9, usual=-4.8, seed=seed)
+        if scored.own.ranking:
+            assert "Do not rely" not in judge(scored).headline
+            assert "of the rarer class" in said(scored, "Few rows").text

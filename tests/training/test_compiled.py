@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -323,3 +324,17 @@ def test_the_loop_flushes_denormals_and_leaves_the_callers_mode(flushing):
         torch.set_flush_denormal(False)
     assert still_flushing == flushing
     assert model.weight.grad.item() == 0  # -1e-40 otherwise
+
+
+@pytest.mark.slow
+def test_the_default_sampler_on_a_network_predicts_as_on_the_general_path(fit):
+    """Its long steps magnify rounding, so the two are compared as samples of one posterior."""
+    chains, found = 6, []
+    for compiled in False, True:
+        posterior = fit(
+            network(), (X, Y), lr=None, epochs=1200, batch_size=len(X), chains=chains, compiled=compiled
+        )
+        each = [posterior.chain(index).predict(X, None) for index in range(chains)]
+        found.append(torch.tensor([[p.log_prob(Y).mean(), p.epistemic_std.log().mean()] for p in each]))
+    error = ((found[0].var(0) + found[1].var(0)) / chains).sqrt()
+    assert ((found[0].mean(0) - found[1].mean(0)).abs() < stats.t.isf(1e-4, 2 * chains - 2) * error).all()

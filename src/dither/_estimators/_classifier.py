@@ -10,8 +10,8 @@ from torch import Tensor
 
 from dither._estimators._ensemble import StackedDraws
 from dither._estimators._estimator import Estimator, one_or_all
-from dither._estimators._predictions import LabelledClassification
 from dither._estimators._targets import GUIDES, Posed, Targets, as_classes
+from dither._prediction import Classification, Labelled, predictive
 from dither._reading import Encoded
 from dither.errors import InputError
 
@@ -94,7 +94,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         tags.classifier_tags.multi_label = True
         return tags
 
-    def _gather(self, x: Encoded, field: Callable[[LabelledClassification], Tensor]) -> list[np.ndarray]:
+    def _gather(self, x: Encoded, field: Callable[[Classification], Tensor]) -> list[np.ndarray]:
         """A field of every row's distribution, for each column of labels."""
         results: list[np.ndarray] = []
         for rows, found in self._distributions(x):
@@ -123,8 +123,10 @@ class BayesianClassifier(ClassifierMixin, Estimator):
         return [_describe_labels(classes) for classes in self._classes]
 
     def _distribution(self, stacks: list[StackedDraws], outputs: list[Tensor], exposure: Any) -> Any:
-        columns = zip(stacks, outputs, self._classes, strict=True)
-        return one_or_all([LabelledClassification(*column) for column in columns])
+        columns = zip(stacks, outputs, map(Labelled, self._classes), strict=True)
+        return one_or_all(
+            [predictive(own, one.shares, one.likelihoods, labels) for one, own, labels in columns]
+        )
 
     def _expected(self, stack: StackedDraws, outputs: Tensor) -> Tensor:
         return outputs.softmax(-1).mean(0)

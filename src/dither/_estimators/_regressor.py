@@ -11,10 +11,8 @@ from torch import Tensor
 from dither import _checks, _random
 from dither._estimators._ensemble import StackedDraws
 from dither._estimators._estimator import Estimator, _generator, one_or_all
-from dither._estimators._predictions import RescaledRegression
 from dither._estimators._targets import LIKELIHOODS, Posed, Targets, pose
-from dither._logistic_mixture import rough_mean
-from dither._prediction import Regression, Units, thresholds
+from dither._prediction import Regression, Rescaled, Units, predictive, thresholds
 from dither._reading import Encoded
 from dither.errors import InputError
 
@@ -159,9 +157,10 @@ class BayesianRegressor(RegressorMixin, Estimator):
 
     def _distribution(
         self, stacks: list[StackedDraws], outputs: list[Tensor], exposure: np.ndarray | None
-    ) -> RescaledRegression:
-        return RescaledRegression(stacks[0], outputs[0], self._units, exposure)
+    ) -> Regression:
+        shares, likelihoods = stacks[0].shares, stacks[0].likelihoods
+        return predictive(outputs[0], shares, likelihoods, Rescaled(self._units, exposure, likelihoods[0]))
 
     def _expected(self, stack: StackedDraws, outputs: Tensor) -> Tensor:
         pairs = zip(stack.likelihoods, outputs, strict=True)
-        return torch.stack([rough_mean(one.distribution(drawn)) for one, drawn in pairs]).mean(0)
+        return torch.stack([one._rough_mean(drawn) for one, drawn in pairs]).mean(0)

@@ -26,8 +26,8 @@ class Log(NamedTuple):
 
     norms: np.ndarray  # (steps, tensors): of the gradients
     sums: np.ndarray  # (steps, updates): what each update reported
-    places: dict[int, int]  # where on the tape a step is
-    tape: np.ndarray  # (places, 2, weights): all the weights before a step, and their gradients
+    places: dict[int, int]  # where among the snapshots a step is
+    snapshots: np.ndarray  # (places, 2, weights): all the weights before a step, and their gradients
 
     @property
     def steps(self) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from dither import _checks
 from dither._kernels import Log
 from dither._methods._draw_store import DrawStore, default_max_draws
-from dither._optim import ParameterState, ParameterStep, Stepper, as_taped, copies
+from dither._optim import ParameterState, ParameterStep, Stepper, at_snapshot, copies
 from dither._posterior import Draws
 
 _USUAL_BURN_IN, _EARLY_DRAWS = 2000, 128
@@ -51,12 +51,12 @@ class DrawKeeper:
             self._offer_to(self.early, step_size)
 
     def offer_block(self, parts: list[ParameterStep], log: Log, step_sizes: np.ndarray) -> None:
-        """The tape must have the weights after each step of `wanted_in`."""
+        """The snapshots must have the weights after each step of `wanted_in`."""
         store, before = self.store, self.store.offered
         for step in store.wanted_in(log.steps):
             store.offered = before + step
             if store.offer():
-                drawn = {part.param.name: part.weights for part in as_taped(parts, log, step + 1)}
+                drawn = {part.param.name: part.weights for part in at_snapshot(parts, log, step + 1)}
                 store.add(drawn, {}, float(step_sizes[step]))
         store.offered = before + log.steps
 

@@ -172,7 +172,7 @@ class Langevin(Method):
             return 0
         queue = self.updates(parts, 1.0, np.arange(most))
         longest = min(LARGEST_GRADIENT, LARGEST_WEIGHTS / rates.max())
-        log = loop.run(self.stepper.steps, most, queue, longest, self._taped(most))
+        log = loop.run(self.stepper.steps, most, queue, longest, self._snapshot_steps(most))
         if log.steps:
             if not log.sums.sum(1).max() < LARGEST_WEIGHTS**2:
                 check_weights(parts, self.stepper.steps + log.steps + 1)
@@ -181,7 +181,7 @@ class Langevin(Method):
             self._read_block(parts, log, lengths, log.sums / lengths[:, None] ** 2, rates)
         return log.steps
 
-    def _taped(self, steps: int) -> list[int]:
+    def _snapshot_steps(self, steps: int) -> list[int]:
         if not self._sampling():
             return []
         return [

@@ -130,8 +130,8 @@ class TunedLangevin(Langevin):
         self._recovery.before_step(parts, [0.0] * len(parts), self.trained.buffers)
         if moving:
             queue += [self._preconditioned_update(part, 1.0, np.arange(most)) for part in parts]
-        taped = self._taped(most) if settled else self.tuner.visits_in(most)
-        if not (log := loop.run(self.stepper.steps, most, queue, LARGEST_GRADIENT, taped)).steps:
+        kept_steps = self._snapshot_steps(most) if settled else self.tuner.visits_in(most)
+        if not (log := loop.run(self.stepper.steps, most, queue, LARGEST_GRADIENT, kept_steps)).steps:
             return 0
         self._recovery.after_block(parts, log.norms.max(0).tolist())
         if not settled:

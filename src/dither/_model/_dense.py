@@ -14,7 +14,7 @@ class Activation(NamedTuple):
     # Its function in the compiled loop, with that one's constant. None under settings that the loop lacks.
     kernel: Callable[[Any], tuple[str, float] | None]
     calls: tuple[Any, ...]  # in a graph of torch.fx: functions, and the names of Tensor's methods
-    operators: tuple[Any, ...] = ()  # on a tape, where they take no argument but their input
+    operators: tuple[Any, ...] = ()  # on a tape, where they take their input and then the module's settings
 
 
 ACTIVATIONS: dict[type[nn.Module], Activation] = {
@@ -23,8 +23,10 @@ ACTIVATIONS: dict[type[nn.Module], Activation] = {
         (F.relu, torch.relu, torch.relu_, "relu", "relu_"),
         (_aten.relu.default, _aten.relu_.default),
     ),
-    nn.LeakyReLU: Activation(lambda part: ("leaky_relu", part.negative_slope), (F.leaky_relu,)),
-    nn.ELU: Activation(lambda part: ("elu", part.alpha), (F.elu,)),
+    nn.LeakyReLU: Activation(
+        lambda part: ("leaky_relu", part.negative_slope), (F.leaky_relu,), (_aten.leaky_relu.default,)
+    ),
+    nn.ELU: Activation(lambda part: ("elu", part.alpha), (F.elu,), (_aten.elu.default,)),
     nn.Tanh: Activation(lambda _: ("tanh", 0.0), (torch.tanh, "tanh"), (_aten.tanh.default,)),
     nn.Sigmoid: Activation(lambda _: ("sigmoid", 0.0), (torch.sigmoid, "sigmoid"), (_aten.sigmoid.default,)),
     nn.SiLU: Activation(lambda _: ("silu", 0.0), (F.silu,), (_aten.silu.default,)),
@@ -32,7 +34,9 @@ ACTIVATIONS: dict[type[nn.Module], Activation] = {
         lambda part: ("gelu", 0.0) if part.approximate == "none" else None, (F.gelu,), (_aten.gelu.default,)
     ),
     nn.Softplus: Activation(
-        lambda part: ("softplus", 0.0) if part.beta == 1 and part.threshold >= 20 else None, (F.softplus,)
+        lambda part: ("softplus", 0.0) if part.beta == 1 and part.threshold >= 20 else None,
+        (F.softplus,),
+        (_aten.softplus.default,),
     ),
 }
 ELEMENTWISE_CALLS = {

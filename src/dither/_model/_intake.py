@@ -78,10 +78,6 @@ def as_data(given: Any, name: str = "data") -> Data:
     return Data(given, name, isinstance(given, Sized) and hasattr(given, "__getitem__") and not is_one_value)
 
 
-def as_source(data: Any, name: str, batch_size: int | None = None) -> Source:
-    return as_data(data, name).labelled(batch_size)
-
-
 def _inputs_of(loader: DataLoader[Any]) -> Iterator[Arguments]:
     # Starting a DataLoader draws a seed, and prediction leaves torch's generator alone.
     with torch.random.fork_rng(devices=[]):

@@ -1,7 +1,7 @@
 """The optimizer that every method runs in: its parameters, their priors, and the checks before a step."""
 
 from dither._optim._adam import adam_defaults, adam_update, next_rates
-from dither._optim._blocks import READINGS, Loop, Offsets, as_taped, first_change, multiples
+from dither._optim._blocks import READINGS, Loop, Offsets, at_snapshot, first_change, multiples
 from dither._optim._bound_prior import is_built_in
 from dither._optim._gradient_checks import (
     DIVERGED,

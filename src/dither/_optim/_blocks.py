@@ -23,20 +23,25 @@ class Loop(Protocol):
     """Its tensors are the optimizer's, in the same order."""
 
     def run(
-        self, first_step: int, steps: int, queue: Sequence[Any], longest: float, taped: Collection[int] = ()
+        self,
+        first_step: int,
+        steps: int,
+        queue: Sequence[Any],
+        longest: float,
+        kept_steps: Collection[int] = (),
     ) -> Log: ...
 
 
-def as_taped(parts: list[ParameterStep], log: Log, step: int) -> list[ParameterStep]:
+def at_snapshot(parts: list[ParameterStep], log: Log, step: int) -> list[ParameterStep]:
     """The parameters as they were before that step of a block."""
-    weights, gradients = log.tape[log.places[step]]
-    taped, start = [], 0
+    weights, gradients = log.snapshots[log.places[step]]
+    kept_steps, start = [], 0
     for part in parts:
         span, shape = slice(start, start + part.weights.numel()), part.weights.shape
         own, gradient = (torch.from_numpy(values[span].reshape(shape)) for values in (weights, gradients))
-        taped.append(ParameterStep(part.param, part.group, own, gradient, part.prior))
+        kept_steps.append(ParameterStep(part.param, part.group, own, gradient, part.prior))
         start = span.stop
-    return taped
+    return kept_steps
 
 
 def multiples(stride: int, after: int, steps: int) -> range:

@@ -343,22 +343,6 @@ class Posterior:
                 mean[name], std[name] = first.to(like), variance.sqrt().to(like)
         return mean, std
 
-    # Old names, until their callers have switched.
-    _network = property(lambda self: self._parts.network)
-    _likelihood = property(lambda self: self._parts.likelihood)
-    _components = property(lambda self: self._parts.chains)
-    _record = property(lambda self: self._parts.record)
-    _traits = property(lambda self: self._parts.traits)
-    _allot = property(lambda self: self._parts.allot)
-    _draws = property(lambda self: self._parts.draws)
-    _likelihood_with = property(lambda self: self._parts.likelihood_with)
-    _outputs = property(lambda self: self._runner.outputs)
-    _settle = property(lambda self: self._runner.settle)
-    _predict = property(lambda self: self._runner.predict)
-
-    def _likelihoods(self, chain: WeightDistribution, count: int) -> list[Any]:
-        return self._parts._replace(chains=[chain]).likelihoods(count)
-
 
 def parts_of(posterior: Posterior) -> Parts:
     """For the rest of dither. A function, so that users see no more names on the class."""

@@ -22,7 +22,7 @@ from dither._model import (
 from dither._posterior import _settling
 from dither._posterior._parts import HowMany, Parts
 from dither._posterior._pruning import Compact, compact, has_steady_matrix
-from dither._prediction import is_tracked, outside_transforms, plain, predict
+from dither._prediction import Transform, is_tracked, outside_transforms, plain, predictive
 from dither.errors import InputError
 
 
@@ -36,7 +36,7 @@ class Runner:
 
     def predict(self, outputs: Tensor, draws: HowMany) -> Any:
         shares, likelihoods = self._parts.shares(draws), self._parts.likelihoods(draws)
-        return predict(outputs, shares, likelihoods, self._parts.record.get("target_shape"))
+        return predictive(outputs, shares, likelihoods, Transform(self._parts.record.get("target_shape")))
 
     def outputs(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
         """Outputs that the likelihood is to read."""

@@ -2,7 +2,7 @@
 
 from dither._prediction._classification import Classification, class_fields
 from dither._prediction._mixture import Mixture
-from dither._prediction._predictive import predict, predictive, widened
+from dither._prediction._predictive import predictive, widened
 from dither._prediction._regression import Regression, thresholds
 from dither._prediction._tracking import is_tracked, outside_transforms, plain
-from dither._prediction._transforms import Labelled, Rescaled, Units
+from dither._prediction._transforms import Labelled, Rescaled, Transform, Units

@@ -48,10 +48,6 @@ def predictive(outputs: Tensor, shares: Tensor, likelihoods: Sequence[Any], tran
     return Regression(*common, mixture=mixed(parts, shares))
 
 
-def predict(outputs: Tensor, shares: Tensor, likelihoods: Sequence[Any], shape: Sequence[int] | None) -> Any:
-    return predictive(outputs, shares, likelihoods, Transform(shape))
-
-
 def mixed(parts: list[Any] | distributions.Distribution, shares: Tensor) -> Mixture:
     """In float64 on the CPU, of a distribution for each draw or of one with the draws on its first axis."""
     first = parts[0] if isinstance(parts, list) else parts

@@ -87,10 +87,6 @@ class Column:
         return cls(str(column.name), kind, reading, start, encoder)
 
     @property
-    def coding(self) -> ColumnEncoder | None:
-        return self.encoder
-
-    @property
     def used(self) -> bool:
         return self.encoder is not None
 

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from dither import _drawing
+from dither._posterior import parts_of
 from dither._reading import as_text, quoted, tidy
 from dither._scoring import (
     UNSEEN,
@@ -96,7 +97,7 @@ def class_legend(study: Study) -> list[tuple[str, str]]:
 
 
 def chains(study: Study, model: Any) -> list[Picture]:
-    if not model.posterior_._traits.is_sampler:
+    if not parts_of(model.posterior_).traits.is_sampler:
         return []
     found = traces(model, study.settled, study.y, study.facts.exposure)
     row = f"{'line' if study.inputs.index.name == 'line' else 'row'} {found.row}"

@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 import dither
+from dither._posterior import parts_of
 from dither._reading import tidy
 from dither._report import _figures
 from dither._scoring import Evaluation, judge, score_table, unchecked
@@ -26,7 +27,7 @@ def page(study: Study, model: Any, evaluation: Evaluation | None, *, source: str
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     shares = dict(zip(study.inputs.columns, model.feature_importances_, strict=True))
     shares = {column.name: shares[column.name] for column in model._encoder.columns if column.used}
-    diagnosis, traits = model.diagnose(), model.posterior_._traits
+    diagnosis, traits = model.diagnose(), parts_of(model.posterior_).traits
     return template.render(
         study=study,
         source=source,

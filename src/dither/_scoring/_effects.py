@@ -38,12 +38,12 @@ def partial_dependence(
     background = design.rows(design.encoder.transform(inputs.iloc[rows[:_BACKGROUND_ROWS]]), slice(None))
     stacks, found = model._stacks(_DRAWS), []
     for column in columns:
-        assert column.coding is not None
+        assert column.encoder is not None
         grid, cells = _grid(inputs[column.name].iloc[rows[:_GRID_ROWS]], column, model._encoder.na)
         if not len(grid):
             continue
-        encoded = np.zeros((len(grid), column.coding.width), dtype=np.float32)
-        column.coding.write(cells, column.kind, (), encoded)
+        encoded = np.zeros((len(grid), column.encoder.width), dtype=np.float32)
+        column.encoder.write(cells, column.kind, (), encoded)
         averages = []
         for point in encoded:
             x = background.values.index_fill(1, design.inputs[design.encoder.columns.index(column)], 0)
@@ -74,7 +74,7 @@ def _grid(cells: pd.Series, column: Column, na: Any) -> tuple[np.ndarray, pd.Ser
         return grid, pd.Series(grid).dt.tz_localize("UTC")
     else:
         return _levels(
-            Labels.of(cells, na), column.coding.rare if isinstance(column.coding, CategoryEncoder) else []
+            Labels.of(cells, na), column.encoder.rare if isinstance(column.encoder, CategoryEncoder) else []
         )
     return grid, pd.Series(grid)
 

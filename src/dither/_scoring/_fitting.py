@@ -44,8 +44,8 @@ def fitted(study: Study, settings: dict[str, Any], part: np.ndarray | None = Non
         y, classes = np.unique(y, return_inverse=True)[1], len(model.classes_)
     truth = Truth.of(y, facts.sample_weight, facts.groups).per_unit(facts.exposure)
     model._about["roles"] = study.roles
-    if study.measure is not None:
-        model._about["target"] = dataclasses.asdict(study.measure)
+    if study.target_encoder is not None:
+        model._about["target"] = dataclasses.asdict(study.target_encoder)
     model._about["conventions"] = study.conventions
     model._about["baselines"] = {
         LINEAR: _baselines.linear(model._encoder, settled, truth, classes),

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from dither._posterior import parts_of
 from dither._scoring._effects import each_draw
 
 _ROWS = 200
@@ -36,7 +37,7 @@ def traces(model: Any, inputs: pd.DataFrame, y: np.ndarray, exposure: np.ndarray
     )
     # A row of middling doubt: neither one that is settled nor the worst.
     shown = np.argsort(np.ptp(predictions, axis=0))[len(rows) // 2]
-    ends = np.cumsum([count for _, count in model.posterior_._allot(len(log_probs))])[:-1]
+    ends = np.cumsum([count for _, count in parts_of(model.posterior_).allot(len(log_probs))])[:-1]
     return Traces(
         np.split(-log_probs.mean(1), ends), np.split(predictions[:, shown], ends), inputs.index[rows[shown]]
     )

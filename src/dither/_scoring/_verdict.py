@@ -10,12 +10,21 @@ from scipy import stats
 from dither._reading import counted, quoted
 from dither._scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
 from dither._scoring._score_table import HEADINGS, amount, cell, linear_name
-from dither._scoring._scores import TOP_SHARE, Comparison, LabelForecast, NumberForecast, Ranking, compare
+from dither._scoring._scores import (
+    TOP_SHARE,
+    Comparison,
+    Forecast,
+    LabelForecast,
+    NumberForecast,
+    Ranking,
+    compare,
+)
 from dither._scoring._truth import Truth
 from dither.diagnostics import (
     BEARABLE_MISS,
     BEARABLE_TAIL_MISS,
     FAULT_CONFIDENCE,
+    FEW_CASES,
     FEW_GROUPS,
     FEW_ROWS,
     WORRYING_MISS,
@@ -44,7 +53,7 @@ def judge(evaluation: Evaluation, *, warned: bool = False, caveats: Sequence[str
     unfair = ["crps"] if "exposure" in evaluation.roles else []
     versus = {name: compare(own, other, without=unfair) for name, other in baselines.items() if name != MODEL}
     useless = versus[CONSTANT].sign <= 0
-    familiarity, few = _familiarity(evaluation), _few(own.truth)
+    familiarity, few = _familiarity(evaluation), _few(own)
     # Doubt about a new period is one doubt for all its rows, and a calm period does not refute it.
     one_period = "time" in evaluation.roles or not familiarity.good
     findings, bias, ranks = [_skill(evaluation, versus)], 0, False
@@ -232,8 +241,14 @@ def _familiarity(evaluation: Evaluation) -> Finding:
     )
 
 
-def _few(truth: Truth) -> list[Finding]:
-    if len(truth) >= FEW_ROWS and truth.group_count >= FEW_GROUPS:
-        return []
-    scored = counted(len(truth), "row") if len(truth) < FEW_ROWS else counted(truth.group_count, "group")
-    return [Finding("Few rows", False, f"With only {scored} scored, every figure here is rough.")]
+def _few(own: Forecast) -> list[Finding]:
+    counts = [(len(own.truth), FEW_ROWS, "row", ""), (own.truth.group_count, FEW_GROUPS, "group", "")]
+    if isinstance(own, LabelForecast) and own.ranking:
+        counts.append((int(own.ranking.happened.sum()), FEW_CASES, "row", " of the rarer class"))
+    return [
+        Finding(
+            "Few rows", False, f"With only {counted(count, unit)}{which} scored, every figure here is rough."
+        )
+        for count, fewest, unit, which in counts
+        if count < fewest
+    ][:1]

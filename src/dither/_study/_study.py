@@ -41,7 +41,7 @@ class Study:
     inputs: pd.DataFrame
     y: np.ndarray  # Numbers, or places among the classes.
     classes: np.ndarray | None
-    measure: NumericEncoder | None  # How a later table's target is read, if it is a number.
+    target_encoder: NumericEncoder | None  # How a later table's target is read, if it is a number.
     na: tuple[str, ...]
     conventions: dict[str, str]  # Of the file. They are saved with the model.
     readings: dict[str, str]  # How each column of the table was read, by name.
@@ -130,7 +130,7 @@ def prepare(
         inputs=inputs,
         y=y,
         classes=found.classes,
-        measure=NumericEncoder.fit(frame[target], "number", na)[0] if found.classes is None else None,
+        target_encoder=NumericEncoder.fit(frame[target], "number", na)[0] if found.classes is None else None,
         na=tuple(na),
         conventions=table.conventions,
         readings=readings,

@@ -97,7 +97,7 @@ def fit(
         seed: Decides all that is random. By default it comes from torch's generator.
         **options: The optimizer's own keywords, and `draws_per_step` for "bbb".
     """
-    with processes_for(distributed, options.get("family")) as team:
+    with processes_for(distributed, options.get("family")) as processes:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, got a {type(model).__name__}.")
         model = inner_module(model)
@@ -113,10 +113,10 @@ def fit(
         _checks.one_of("method", method, METHODS)
         if not (compiled is None or isinstance(compiled, bool)):
             raise InputError(f"compiled must be True, False or None, got {compiled!r}.")
-        store = None if checkpoint is None else Checkpoint(team.own_file(checkpoint))
+        store = None if checkpoint is None else Checkpoint(processes.own_file(checkpoint))
         saved = None if store is None else store.saved
-        seed = team.seed(seed, None if saved is None else saved["run"]["seed"])
-        progress = progress and team.rank == 0
+        seed = processes.seed(seed, None if saved is None else saved["run"]["seed"])
+        progress = progress and processes.rank == 0
         seed = _checks.count("seed", seed, at_least=0)
 
         groups = named_groups(params, model)
@@ -129,11 +129,11 @@ def fit(
             held_out = None if validation is None else as_data(validation, "validation").labelled()
             check_targets(source)
             likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
-            team.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
+            processes.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
-            if store is not None or team.size > 1:
+            if store is not None or processes.size > 1:
                 described = _identity.describe(model, trained, source, weights)
-                team.agree(lambda: described)
+                processes.agree(lambda: described)
                 if store is not None:
                     store.check_inputs(described, _identity.signature(model, trained, source))
             if chains is None and start is not None:
@@ -163,11 +163,11 @@ def fit(
                     scales_inputs=scales_inputs,
                     compiled=compiled,
                     seed=seed,
-                    team=team,
+                    processes=processes,
                 ).to_tree()
-            adjustments = Adjustments.from_tree(team.common(tree, resumes=saved is not None))
+            adjustments = Adjustments.from_tree(processes.common(tree, resumes=saved is not None))
             plan = adjustments.of_plan(planner, source)
-            run = Run(adjustments.of_problem(problem, plan.traits), seed, team)
+            run = Run(adjustments.of_problem(problem, plan.traits), seed, processes)
             trained_on, scored_on = source, held_out
             if head and (
                 rotation := run.speed_up_head(
@@ -176,9 +176,9 @@ def fit(
             ):
                 trained_on, scored_on = rotation.of_data(source), held_out and rotation.of_data(held_out)
             run.compile(plan, trained_on, compiled=compiled)
-            team.agree(lambda: run.settings(plan))
+            processes.agree(lambda: run.settings(plan))
             if store is not None:
-                store.check_settings(run.settings(plan) | team.place(), adjustments.to_tree())
+                store.check_settings(run.settings(plan) | processes.place(), adjustments.to_tree())
             posterior = run.carry_out(plan, trained_on, scored_on, store, progress=progress)
             posterior = adjustments.of_posterior(posterior, problem, plan)
             # A resumed run has drawn fewer numbers, and a DataLoader's order follows them.

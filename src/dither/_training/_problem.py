@@ -19,7 +19,7 @@ class Problem:
     prior: Any
     start: Posterior | None
     scatter: float | None
-    resting: Collection[str] = ()  # layers to keep in eval mode, besides the frozen ones
+    eval_layers: Collection[str] = ()  # layers to keep in eval mode, besides the frozen ones
     without_dropout: bool = False
 
     @property

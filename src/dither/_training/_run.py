@@ -42,9 +42,11 @@ _MARGIN = 2.5
 
 
 class Run:
-    def __init__(self, problem: Problem, seed: int, team: SingleProcess, *, afresh: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, seed: int, processes: SingleProcess, *, afresh: bool = False
+    ) -> None:
         """With `afresh`, no chain starts from the module's weights."""
-        self._problem, self._seed, self._team, self._afresh = problem, seed, team, afresh
+        self._problem, self._seed, self._processes, self._afresh = problem, seed, processes, afresh
         self._model, self._start, scatter = problem.model, problem.start, 1.0 if afresh else problem.scatter
         if scatter is None:
             trained = self._start is not None or problem.has_centred_prior
@@ -112,12 +114,14 @@ class Run:
         progress: bool,
     ) -> Posterior:
         saved = store.saved if store else None
-        self.origin = self._team.common(self.origin | (saved["origin"] if saved else {}), resumes=bool(saved))
-        self._own = self._team.share(plan.chains)
+        self.origin = self._processes.common(
+            self.origin | (saved["origin"] if saved else {}), resumes=bool(saved)
+        )
+        self._own = self._processes.share(plan.chains)
         with progress_bar(plan.method, plan.chains * plan.steps, enabled=progress) as bar:
-            show = self._team.reporting(bar)
+            show = self._processes.reporting(bar)
             own = self._run_own(plan, source, validation, store, show) if self._own else None
-            return self._team.pooled(own, lambda: self._new_chain(plan, 0, plan.steps))
+            return self._processes.pooled(own, lambda: self._new_chain(plan, 0, plan.steps))
 
     def _run_own(
         self, plan: Plan, source: Source, validation: Source | None, store: Checkpoint | None, show: Update
@@ -194,7 +198,7 @@ class Run:
 
     def _stops_early(self, chain: Chain, plan: Plan, source: Source) -> bool:
         judge = functools.partial(_has_mixed, chain, plan, source)
-        return chain.step in plan.early_ends and self._team.stops_at(chain.step, judge)
+        return chain.step in plan.early_ends and self._processes.stops_at(chain.step, judge)
 
     def _posterior(self, chain: Chain) -> Posterior:
         """Weights that came from `start` and stayed frozen belong to the chain, not to the caller's model."""
@@ -257,7 +261,7 @@ class Run:
             "evidence": self._evidence,
             "axes": self._rotation and self._rotation.axes,
             # The module may be initialised differently next time, and later chains start from it.
-            "origin": self.origin if chain.index + 1 < plan.chains or self._team.size > 1 else {},
+            "origin": self.origin if chain.index + 1 < plan.chains or self._processes.size > 1 else {},
         }
 
     def _resume(self, plan: Plan, saved: dict[str, Any]) -> Chain:
@@ -267,7 +271,7 @@ class Run:
         self._history = saved["history"]
         chain = self._new_chain(plan, self._own[len(self._finished)], saved["chain"]["end"])
         chain.load(saved.pop("chain"))
-        self._team.resumed(chain)
+        self._processes.resumed(chain)
         return chain
 
 

@@ -7,6 +7,7 @@ from dither.diagnostics._bounds import (
     CLEARLY_MORE_LOSS,
     COMPARISON_CONFIDENCE,
     FAULT_CONFIDENCE,
+    FEW_CASES,
     FEW_GROUPS,
     FEW_ROWS,
     FEW_WEIGHTS,

@@ -23,6 +23,7 @@ _WILD_GAP, _WILD_SHARE, _MOST_WILD_VALUES = 30, 0.01, 2
 _FEWEST_ROWS = 10
 _KNEES = 0.5, 0.8, 0.95, 0.99
 _WIDTHS = 1, 1 / 4, 1 / 16, 1 / 64  # of the typical distance from the warp's center
+_REACH = 0.5  # how far beyond the targets a logistic may lie, as a share of their range
 _LEAST_GAIN = 0.02  # in nats a row
 
 
@@ -71,6 +72,12 @@ def read_scale(
     center, warp = _best_warp(y, (center, plain), unit, (low, high), step, ridge, random)
     ends = np.clip((np.array([low, high]) - center) / unit, -UNBOUNDED, UNBOUNDED)
     scale = warp._replace(low=ends[0], high=ends[1], step=step / unit, origin=(y.min() - center) / unit)
+    # A bound holds its side in already, and gets its own probability from centers far beyond it.
+    reach = np.array([y.min(), y.max()]) + np.array([-_REACH, _REACH]) * np.ptp(y)
+    centers = np.where(
+        np.abs(ends) < UNBOUNDED, [-UNBOUNDED, UNBOUNDED], _latent(scale, (reach - center) / unit)[0]
+    )
+    scale = scale._replace(lowest_center=centers[0], highest_center=centers[1])
     words = _words(y, low, high, step, is_warped=bool(warp.knee))
     decimals = next((n for n in range(_MOST_DECIMALS) if step and (y.round(n) == y).all()), -1)
     return Reading(center, unit, Scale(*map(float, scale)), low, high, decimals, words)

@@ -66,31 +66,36 @@ class DenseLoop:
         self._nll, self._rows = 0.0, 0
 
     def run(
-        self, first_step: int, steps: int, queue: Sequence[Any], longest: float, taped: Collection[int] = ()
+        self,
+        first_step: int,
+        steps: int,
+        queue: Sequence[Any],
+        longest: float,
+        kept_steps: Collection[int] = (),
     ) -> Log:
         """Takes the gradient on each step's batch and carries out the updates, whose numbers may be arrays
         with an entry for each step. It stops before a step whose gradient is not shorter than `longest`.
 
-        `taped` counts steps from the first. It may include `steps`, for the weights at the end.
+        `kept_steps` counts steps from the first. It may include `steps`, for the weights at the end.
         """
         table, places, patches = pack_steps(queue, steps)
         kinds: list[Any] = [type(update) for update in queue]
         kernels = np.array([rule_kernel(kind, torch.float32).address for kind in kinds], np.int64)
         carried = np.array([_LAST_PRODUCT * (kind is _updates.TunerProbe) for kind in kinds], np.int64)
-        wanted, tensors = sorted(set(taped)), len(self._tensors)
-        tape = np.empty((len(wanted), 2, self._tensors["size"].sum()), np.float32)
+        wanted, tensors = sorted(set(kept_steps)), len(self._tensors)
+        snapshots = np.empty((len(wanted), 2, self._tensors["size"].sum()), np.float32)
         log = np.empty((steps, 2 + tensors + len(queue)))
         network = self._layers, self._loss, self._data, self._order, self._tensors
         work = kernels, table, places, patches, carried
         with _denormals_as_zero():
             taken = self._take_steps(
-                *network, first_step, longest, *work, np.array(wanted, np.int64), tape, log
+                *network, first_step, longest, *work, np.array(wanted, np.int64), snapshots, log
             )
         log = log[:taken]
         nll, rows = log[:, :2].sum(0).tolist()
         self._nll, self._rows = self._nll + nll, self._rows + int(rows)
-        places_on_tape = {step: place for place, step in enumerate(wanted) if step <= len(log)}
-        return Log(np.sqrt(log[:, 2 : 2 + tensors]), log[:, 2 + tensors :], places_on_tape, tape)
+        places_of_snapshots = {step: place for place, step in enumerate(wanted) if step <= len(log)}
+        return Log(np.sqrt(log[:, 2 : 2 + tensors]), log[:, 2 + tensors :], places_of_snapshots, snapshots)
 
     def reread_rows(self) -> None:
         """To be called after writing to the data, since the last batch is kept."""

@@ -179,7 +179,7 @@ def _differentiate(layers: Any, losses: Any, data: Any, rows: int) -> float:
 
 
 @helper
-def _write_tape(tensors: Any, out: Any) -> None:
+def _write_snapshot(tensors: Any, out: Any) -> None:
     at = 0
     for index in range(len(tensors)):
         weights, gradient, size = (
@@ -205,8 +205,8 @@ def take_steps(
     places: Any,
     patches: Any,
     carried: Any,
-    taped: Any,
-    tape: Any,
+    kept_steps: Any,
+    snapshots: Any,
     log: Any,
 ) -> int:
     """Takes a step for each row of `log`, or stops at a gradient longer than `longest`. Returns how many.
@@ -215,13 +215,13 @@ def take_steps(
     gets there the last step's total over such updates. A row of `log` gets the total NLL, the rows, each
     tensor's squared gradient norm, and each update's sum.
     """
-    data, words, reals, next_taped = sources[0], table.reshape(-1), table.view(np.float64), 0
+    data, words, reals, next_kept = sources[0], table.reshape(-1), table.view(np.float64), 0
     for step in range(len(log)):
         rows = _load_batch(data, order, first_step + step)
         log[step, 0], log[step, 1] = _differentiate(layers, losses, data, rows), rows
-        if next_taped < len(taped) and taped[next_taped] == step:
-            _write_tape(tensors, tape[next_taped])
-            next_taped += 1
+        if next_kept < len(kept_steps) and kept_steps[next_kept] == step:
+            _write_snapshot(tensors, snapshots[next_kept])
+            next_kept += 1
         for index in range(len(tensors)):
             gradient = carray(floats(tensors[index].gradient), tensors[index].size)
             log[step, 2 + index] = sum_of_products(gradient, gradient, len(gradient))
@@ -240,6 +240,6 @@ def take_steps(
         for update in range(len(table)):
             if carried[update]:
                 reals[update, carried[update]] = carry
-    if next_taped < len(taped):
-        _write_tape(tensors, tape[next_taped])
+    if next_kept < len(kept_steps):
+        _write_snapshot(tensors, snapshots[next_kept])
     return len(log)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dither._kernels import Log
 from dither._methods._adaptation._trace import Trace, some_of_each
-from dither._optim import ParameterStep, as_taped, multiples
+from dither._optim import ParameterStep, at_snapshot, multiples
 
 
 class Thermometer:
@@ -61,7 +61,7 @@ class Thermometer:
         before = self._steps
         for step in self.readings_in(log.steps):
             self._steps = before + step
-            self.before_step(as_taped(parts, log, step), num_data, [float(lengths[step])] * len(parts))
+            self.before_step(at_snapshot(parts, log, step), num_data, [float(lengths[step])] * len(parts))
         self._steps = before + log.steps
 
     def readings(self, temperature: float, friction: float) -> dict[str, dict[str, float]]:

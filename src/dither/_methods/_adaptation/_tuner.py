@@ -127,7 +127,9 @@ class Tuner:
         if places := [log.places[step] for step in self.visits_in(log.steps)]:
             sizes = [part.weights.numel() for part in parts]
             columns = _some(parts, list(torch.arange(sum(sizes)).split(sizes))).long().numpy()
-            self._visited += torch.from_numpy(log.tape[places, 0][:, columns].astype(np.float64)).unbind()
+            self._visited += torch.from_numpy(
+                log.snapshots[places, 0][:, columns].astype(np.float64)
+            ).unbind()
         self._products += log.sums[:, : len(parts)].sum(1).tolist()
         self._steps += log.steps
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dither import metrics
-from dither._model import LIKELIHOOD, Batch, Source, as_source, cast, spread_rows, unprefixed
+from dither._model import LIKELIHOOD, Batch, Source, as_data, cast, spread_rows, unprefixed
 from dither._posterior._assessment import _gradients
 from dither._posterior._assessment._headroom import measure_headroom, nearby
 from dither._prediction import Classification, Regression
@@ -35,10 +35,10 @@ _MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in 
 
 
 def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
-    record = posterior._record
+    record = posterior._parts.record
     assessment = record.get("assessment", {})
     if data is not None or validation is not None:
-        devices = {one.device for one in posterior._network.module.parameters() if one.is_cuda}
+        devices = {one.device for one in posterior._parts.network.module.parameters() if one.is_cuda}
         with torch.random.fork_rng(devices=devices):
             torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
             training = None if data is None else _read(data, "data")
@@ -48,13 +48,13 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
             if training is not None and assessment.get("training", {}).get("finite", True):
                 assessment |= _of_own_loop(posterior, training)
     evidence = record.get("evidence") or [{}] * posterior.num_chains
-    facts = posterior._traits, record["settings"], evidence, assessment
+    facts = posterior._parts.traits, record["settings"], evidence, assessment
     return judge(*facts, draws=posterior.num_draws, is_small=_is_small(posterior))
 
 
 def _read(data: Any, name: str) -> Source:
     try:
-        return as_source(data, name)
+        return as_data(data, name).labelled()
     except InputError as error:
         if str(error).startswith(name):
             raise
@@ -63,10 +63,14 @@ def _read(data: Any, name: str) -> Source:
 
 def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
     """`fit` takes the loss itself, and pruning changes the gradients."""
-    settings = posterior._record["settings"]
-    if "epochs" in settings or aimed_at(posterior._traits, settings) is None or posterior.pruned_fraction:
+    settings = posterior._parts.record["settings"]
+    if (
+        "epochs" in settings
+        or aimed_at(posterior._parts.traits, settings) is None
+        or posterior.pruned_fraction
+    ):
         return {}
-    if posterior._likelihood is None or source.rows < _gradients.FEWEST_ROWS:
+    if posterior._parts.likelihood is None or source.rows < _gradients.FEWEST_ROWS:
         return {}
     affordable = _gradients.affordable_rows(posterior, source.head(2))
     batch = _sample(posterior, source.head(SKILL_ROWS), affordable)
@@ -86,7 +90,7 @@ def _of_own_loop(posterior: "Posterior", source: Source) -> dict[str, Any]:
 
 def _is_small(posterior: "Posterior") -> bool:
     """A regression or the like: a few weights, and no hidden layer."""
-    parameters = list(posterior._network.module.parameters())
+    parameters = list(posterior._parts.network.module.parameters())
     return sum(one.ndim > 1 for one in parameters) <= 1 and sum(map(torch.numel, parameters)) <= FEW_WEIGHTS
 
 
@@ -94,7 +98,7 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
     found: dict[str, Any] = {}
     if (probe := training or held_out) and (mixed := measure_mixing(posterior, probe)):
         found["mixing"] = mixed
-    if posterior._likelihood is not None:
+    if posterior._parts.likelihood is not None:
         found |= {
             name: _skill(posterior, batch)
             for name, batch in (("training", training), ("held_out", held_out))
@@ -106,19 +110,19 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
 @torch.no_grad()
 def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | None:
     """None if there are too few stored draws."""
-    count = min(_MIXING_DRAWS, *(component.size or 0 for component in posterior._components))
-    if count < FEWEST_DRAWS or not posterior._traits.is_sampler:
+    count = min(_MIXING_DRAWS, *(chain.size for chain in posterior._parts.chains))
+    if count < FEWEST_DRAWS or not posterior._parts.traits.is_sampler:
         return None
     x, y = _sample(posterior, batch, _MIXING_ROWS)
-    likelihood = posterior._likelihood_with({})
+    likelihood = posterior._parts.likelihood_with({})
     own = dict(likelihood.named_parameters()) if isinstance(likelihood, nn.Module) else {}
     comparable = _or_base(likelihood)._comparable
     predictions, log_likelihood = [], []
-    for chain in posterior._components:
+    for chain in posterior._parts.chains:
         draws = list(chain.sample(count, 0))
         for first in range(0, count, 32):
             for values, outputs in zip(
-                draws[first:], posterior._network.run(draws[first : first + 32], x, None), strict=False
+                draws[first:], posterior._parts.network.run(draws[first : first + 32], x, None), strict=False
             ):
                 for name, value in unprefixed(LIKELIHOOD, values).items():
                     if name in own:
@@ -128,7 +132,7 @@ def measure_mixing(posterior: "Posterior", batch: Batch) -> dict[str, Any] | Non
                     0.0 if likelihood is None else -float(likelihood.nll(outputs, cast(y, outputs)).mean())
                 )
                 predictions.append([_some_values(one) for one in comparable(outputs)])
-    shape = len(posterior._components), count
+    shape = len(posterior._parts.chains), count
     by_draw = torch.tensor(log_likelihood, dtype=torch.float64).reshape(shape).numpy()
     watched, central = (
         torch.stack(one).double().reshape(*shape, -1).numpy() for one in zip(*predictions, strict=True)
@@ -147,7 +151,9 @@ def _some_values(outputs: Tensor) -> Tensor:
 def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
     x, y = batch
     if len(y) > 2:
-        width = posterior._network.run(posterior._draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
+        width = (
+            posterior._parts.network.run(posterior._parts.draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
+        )
         rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
     if len(y) <= rows:
         return batch
@@ -158,14 +164,14 @@ def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
 def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     """The gain is by how much a target's loss is below the best constant's."""
     x, y = _sample(posterior, batch, SKILL_ROWS)
-    prediction = posterior._predict(posterior._outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)
+    prediction = posterior._runner.predict(posterior._runner.outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)
     found: dict[str, Any] = {"rows": len(y)}
-    likelihood = _or_base(posterior._likelihood)
+    likelihood = _or_base(posterior._parts.likelihood)
     if not prediction.outputs.isfinite().all():
         return found | {"finite": False}
     found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
     if len(prediction.outputs) == 1:
-        outputs = posterior._network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
+        outputs = posterior._parts.network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
         found["nearby"] = measure_headroom(outputs, posterior.likelihood, y)
     if isinstance(prediction, Classification):
         probs, labels = metrics._classes(prediction, y)

@@ -51,7 +51,7 @@ def affordable_rows(posterior: "Posterior", batch: Batch) -> int:
 
 
 def _weights(posterior: "Posterior") -> int:
-    return sum(map(torch.numel, posterior._network.module.parameters()))
+    return sum(map(torch.numel, posterior._parts.network.module.parameters()))
 
 
 def _within(bounds: tuple[int, int], count: float) -> int:
@@ -61,9 +61,9 @@ def _within(bounds: tuple[int, int], count: float) -> int:
 def _for_autograd(posterior: "Posterior") -> tuple[nn.Module, dict[str, Tensor], dict[str, Tensor]]:
     """A module, all its tensors, and the trained ones."""
     # Its own copies of the trained weights, which a prediction in inference mode leaves unfit for autograd.
-    module = copy_sharing_parameters(posterior._network.module, posterior._summary[0])
+    module = copy_sharing_parameters(posterior._parts.network.module, posterior._summary[0])
     tensors = prefixed(MODEL, [*module.named_parameters(), *module.named_buffers()])
-    trained = {name: tensors[name].requires_grad_() for name in posterior._network.trained}
+    trained = {name: tensors[name].requires_grad_() for name in posterior._parts.network.trained}
     set_training_mode(module)
     return module, tensors, trained
 
@@ -82,10 +82,10 @@ def group_gradients(posterior: "Posterior", batch: Batch, passes: int) -> Tensor
         (x.take(rows).to(weights[0]), cast(y[rows], weights[0]))
         for rows in paired_groups(y, _within(_PAIRS, sum(map(len, watched))))
     ]
-    (chain,) = posterior._components
-    count = min(passes, _MOST_GROUP_PASSES // len(groups), chain.size or passes)
+    (chain,) = posterior._parts.chains
+    count = chain.available(min(passes, _MOST_GROUP_PASSES // len(groups)))
     sums = torch.zeros(len(groups), sum(map(len, watched)), dtype=torch.float64)
-    for values, likelihood in zip(chain.sample(count, 0), posterior._likelihoods(chain, count), strict=True):
+    for values, likelihood in zip(chain.sample(count, 0), posterior._parts.likelihoods(count), strict=True):
         load_draw(tensors, values)
         for total, (inputs, targets) in zip(sums, groups, strict=True):
             loss = likelihood.nll(widened(inputs.copy().call(module)), targets).mean() * len(targets)
@@ -107,11 +107,11 @@ def measure_gradients(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     halves = [(x.take(rows).to(like), cast(y[rows], like)) for rows in torch.randperm(len(y)).chunk(2)]
     watched = [spread_rows(one.numel(), _WEIGHTS_A_TENSOR) for one in weights]
 
-    (chain,) = posterior._components
-    count = min(_within(_DRAWS, _WEIGHTS_TIMES_DRAWS / _weights(posterior)), chain.size or _DRAWS[1])
+    (chain,) = posterior._parts.chains
+    count = chain.available(_within(_DRAWS, _WEIGHTS_TIMES_DRAWS / _weights(posterior)))
     readings: list[_Reading] = []
     mean_squares = []
-    for values, likelihood in zip(chain.sample(count, 0), posterior._likelihoods(chain, count), strict=True):
+    for values, likelihood in zip(chain.sample(count, 0), posterior._parts.likelihoods(count), strict=True):
         load_draw(tensors, values)
         pair, whole = zip(
             *(_read(module, likelihood, half, weights, watched) for half in halves), strict=True
@@ -121,7 +121,7 @@ def measure_gradients(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
 
     gradients, curvatures, squares, by_row = zip(*readings, strict=True)
     row_square, row_curvature = torch.stack(squares).mean(0).tolist()
-    has_all_rows = len(y) >= posterior._record["settings"]["num_data"]
+    has_all_rows = len(y) >= posterior._parts.record["settings"]["num_data"]
     found: dict[str, Any] = {
         # A sample may lack the few rows that are still fitted badly. The curvature then stands in for them.
         "row_square": row_square if has_all_rows else max(row_square, row_curvature),

@@ -25,8 +25,8 @@ _NUDGE = 0.01  # of a tensor's typical weight
 
 def nearby(posterior: "Posterior", count: int) -> Iterator[Values]:
     """A point has no draws to give directions, so these stand in for them."""
-    point, generator = next(posterior._draws(1, 0)), torch.Generator().manual_seed(0)
-    weights = {name: point[name] for name in posterior._network.trained}
+    point, generator = next(posterior._parts.draws(1, 0)), torch.Generator().manual_seed(0)
+    weights = {name: point[name] for name in posterior._parts.network.trained}
     for _ in range(count):
         yield point | {
             name: one

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dither import _checks, metrics
-from dither._model import Arguments, Batch, as_source
+from dither._model import Arguments, Batch, as_data
 from dither._posterior._parts import HowMany
 from dither._prediction import Classification, Regression
 
@@ -20,7 +20,7 @@ _BATCH_SIZE = 1024
 def read(validation: Any) -> list[Batch]:
     """All the rows, in as few batches as their shapes allow, the largest first. Every trial needs them."""
     with torch.random.fork_rng(devices=[]):  # a loader draws a seed, and may shuffle
-        source = as_source(validation, "validation", _BATCH_SIZE)
+        source = as_data(validation, "validation").labelled(_BATCH_SIZE)
         whole = source.in_memory()
         batches = [whole] if whole else list(source.batches(_BATCH_SIZE))
     alike: dict[Any, list[Batch]] = {}
@@ -33,11 +33,11 @@ def scores(posterior: "Posterior", rows: list[Batch], draws: HowMany, seed: int)
     """The NLL of a row, and the error: its rate, the RMSE, or NaN if there is no point prediction."""
     nll, total, errors = 0.0, sum(x.rows for x, _ in rows), []
     for x, y in rows:
-        outputs = posterior._outputs(x, draws, seed, _BATCH_SIZE)
+        outputs = posterior._runner.outputs(x, draws, seed, _BATCH_SIZE)
         # Pruning can leave a model dividing by a norm of zero. A logit of -inf only rules out a class.
         if not (outputs < math.inf).all():
             return {"nll": math.nan, "error": math.nan}
-        prediction = posterior._predict(outputs, draws)
+        prediction = posterior._runner.predict(outputs, draws)
         nll += metrics.nll(prediction, y) * (x.rows / total)
         errors.append(_errors(prediction, y))
     error = float(torch.cat(errors).mean())

@@ -89,15 +89,15 @@ def summary_for(posterior: "Posterior", example: Arguments, draws: HowMany, inte
     level = None if interval is None else _checks.number("interval", interval, above=0, below=1)
     weights = posterior.draw_weights(draws)
     outputs = posterior.outputs(example.named or example.positional, 1, batch_size=None)
-    posterior._settle(example, outputs)
-    sample = None if posterior._likelihood is None else posterior._predict(outputs, 1)
+    posterior._runner.settle(example, outputs)
+    sample = None if posterior._parts.likelihood is None else posterior._runner.predict(outputs, 1)
     if widened(outputs).dtype == torch.float32:
         weights = weights.float()
     if isinstance(sample, Regression):
         if level is None:
             return _Numbers(weights, sample, None)
         # One row under every draw's likelihood, for the degrees of freedom of each.
-        every = posterior._predict(outputs[:, :1].expand(len(weights), -1, *outputs.shape[2:]), draws)
+        every = posterior._runner.predict(outputs[:, :1].expand(len(weights), -1, *outputs.shape[2:]), draws)
         return _Numbers(weights, sample, Interval(level, every))
     if level is not None:
         raise InputError(f"interval={interval!r} needs a regression likelihood, and this is {posterior!r}.")

@@ -61,7 +61,7 @@ class Adjustments:
     def of_problem(self, problem: Problem, traits: Traits) -> Problem:
         """What the chains work on."""
         changes: dict[str, Any] = {"without_dropout": self.without_dropout}
-        changes["resting"] = [*problem.resting, *self.resting]
+        changes["eval_layers"] = [*problem.eval_layers, *self.resting]
         if self.standardisers or self.without_dropout:
             changes["model"] = self._working_model(problem)
         if self.noise_unit is not None:

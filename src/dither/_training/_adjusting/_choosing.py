@@ -40,7 +40,7 @@ def choose(
     scales_inputs: bool,
     compiled: bool | None,
     seed: int,
-    team: SingleProcess,
+    processes: SingleProcess,
 ) -> Adjustments:
     plan, likelihood = planner(source), problem.likelihood
     sample = Sample(source, plan)
@@ -75,7 +75,7 @@ def choose(
     # Nothing tells a module that is this good from one that has learned these rows by heart.
     has_seen |= unexplained is not None and unexplained < _BY_HEART and source.rows < weights
     return _with_pilots(
-        chosen, problem, source, planner, has_seen=has_seen, seed=seed, compiled=compiled, team=team
+        chosen, problem, source, planner, has_seen=has_seen, seed=seed, compiled=compiled, processes=processes
     )
 
 
@@ -114,12 +114,17 @@ def _with_pilots(
     has_seen: bool,
     seed: int,
     compiled: bool | None,
-    team: SingleProcess,
+    processes: SingleProcess,
 ) -> Adjustments:
     """Where the training rows' residuals would pass for the noise."""
     plan = planner(source)
     pilots = functools.partial(
-        _cross_validation.cross_validate, source, afresh=has_seen, seed=seed, compiled=compiled, team=team
+        _cross_validation.cross_validate,
+        source,
+        afresh=has_seen,
+        seed=seed,
+        compiled=compiled,
+        processes=processes,
     )
     is_centred = chosen.prior_stds or problem.has_centred_prior
     if has_seen and is_centred and not _predicts_spread(problem.likelihood):
@@ -208,7 +213,7 @@ def _has_noisy_layers(problem: Problem, plan: Plan, sample: Sample) -> bool:
     if plan.traits.needs_loss or not _learns_noise(problem.likelihood):
         return False
     module = working_copy(problem.model, problem.trained)
-    set_training_mode(module, problem.resting)
+    set_training_mode(module, problem.eval_layers)
     x = sample.batches[0][0].to(next(module.parameters()))
     twins = module, copy_sharing_parameters(module)  # since a pass may change the buffers
     return not torch.equal(*(x.copy().call(one).nan_to_num() for one in twins))

@@ -44,7 +44,7 @@ def cross_validate(
     afresh: bool,
     seed: int,
     compiled: bool | None,
-    team: SingleProcess,
+    processes: SingleProcess,
 ) -> tuple[int, Tensor]:
     """The longest number of epochs that is within a standard error of the best, and the noise after it."""
     source = source.by_row() or Tensors(*source.head(source.rows))
@@ -56,7 +56,7 @@ def cross_validate(
         held_out, factors = [], None if source.factors is None else source.factors[torch.cat(folds)]
         for fold in folds:
             rows = source.subset(order[~torch.isin(order, fold)])
-            run, plan = Run(problem, seed, team.alone(), afresh=afresh), planner(rows, epochs=epochs)
+            run, plan = Run(problem, seed, processes.alone(), afresh=afresh), planner(rows, epochs=epochs)
             run.compile(plan, rows, compiled=compiled and None)
             pilot = run.carry_out(plan, rows, None, None, progress=False)
             runner = Runner(parts_of(pilot))

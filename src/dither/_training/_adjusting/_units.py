@@ -266,6 +266,6 @@ def _with_other_weights(problem: Problem) -> nn.Module:
     scatter([module.get_parameter(name) for name in trained], 1.0)
     for name, part in module.named_modules():
         # As in training, since a fresh layer's running statistics normalise nothing.
-        if getattr(part, "track_running_stats", False) and name not in problem.resting:
+        if getattr(part, "track_running_stats", False) and name not in problem.eval_layers:
             part.train()
     return module

@@ -191,7 +191,7 @@ class Chain:
             swap.override = training
         # Where losses are compared, dropout must not change them from one pass to the next.
         if training and not self._plan.traits.needs_loss:
-            set_training_mode(self.module, self._problem.resting)
+            set_training_mode(self.module, self._problem.eval_layers)
         else:
             self.module.eval()
         if self._problem.without_dropout:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from dither import likelihoods
 from dither._kernels import Layer, Loss
 from dither._logistic_mixture import Scale
-from dither._methods import METHODS
 from dither._model import NotDense, Source, as_dense
 from dither._optim import is_built_in
 from dither._training._plan import Plan
@@ -90,7 +89,6 @@ def _is_customised(module: nn.Module, known_hooks: Collection[Any] = ()) -> bool
 def _check_options(plan: Plan, groups: list[dict[str, Any]]) -> None:
     options, priors = plan.options, [group["prior"] for group in groups]
     for present, cause in (
-        (METHODS[plan.method].traits.needs_loss, f'method="{plan.method}" is not a minibatch method'),
         (not options.get("fused", True), "fused=False"),
         ("max_grad_norm" in options, "max_grad_norm is set"),
         (plan.draws_per_step > 1, "draws_per_step is above 1"),
