@@ -6,11 +6,14 @@ import signal
 
 import pytest
 import torch
+from optim.architectures import ARCHITECTURES, make_task
+from optim.methods import assert_identical
 from torch import nn
 from torch.utils import data as td
 
 import dither
 from dither import likelihoods, priors
+from dither._methods._hmc import HMC
 from dither.errors import DitherError, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore::dither.errors.DitherWarning")
@@ -183,3 +186,32 @@ def test_a_resumed_run_keeps_the_length_that_it_chose(tmp_path):
     assert posterior.settings["epochs"] == 2600
     assert len(taken) == 3 * 2600 - 2700
     assert posterior.diagnose().ok
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_on_every_kind_of_network_it_learns_and_resumes_exactly(architecture):
+    """What tests/optim/test_every_method.py asks of the methods that need no closure."""
+
+    def started():
+        task = make_task(architecture)
+        task.model.eval()
+        return task, HMC(
+            task.model, num_data=1000, prior=priors.Normal(1.0), burn_in=40, leapfrog_steps=2, seed=0
+        )
+
+    def advance(task, optimizer, steps):
+        def closure():
+            optimizer.zero_grad()
+            (loss := task.loss()).backward()
+            return loss.item()
+
+        return [optimizer.step(closure) for _ in range(steps)]
+
+    (task, optimizer), (twin, resumed) = started(), started()
+    losses = advance(task, optimizer, 35)
+    twin.model.load_state_dict(task.model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    assert advance(twin, resumed, 15) == advance(task, optimizer, 15)
+    assert losses[-1] < 0.9 * losses[0]
+    assert_identical(resumed.posterior().sample(None), optimizer.posterior().sample(None))
+    assert optimizer.posterior("categorical").predict(task.x).probs.isfinite().all()

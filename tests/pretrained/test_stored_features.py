@@ -221,3 +221,22 @@ def test_a_checkpoint_resumes_and_knows_its_backbone(tmp_path):
     assert torch.equal(resumed.outputs(x), expected.outputs(x))
     with pytest.raises(FileError, match="model differs"):
         dither.fit(Wired(SHAREABLE["skip"]), (x, x.argmax(1)), checkpoint=path, **options)
+
+
+@pytest.mark.parametrize(
+    ("activation", "compiled"),
+    [
+        (nn.LeakyReLU(0.3), True),
+        (nn.ELU(0.5), True),
+        (nn.Softplus(), True),
+        (nn.Softplus(3), False),
+        (nn.SELU(), False),
+    ],
+)
+def test_a_head_keeps_the_settings_of_its_activation(activation, compiled):
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Flatten()).requires_grad_(False)
+    model = nn.Sequential(backbone, nn.Linear(12, 5), activation, nn.Linear(5, 3))
+    x, y = torch.randn(40, 1, 8), torch.arange(40) % 3
+    assert_fits_as_the_whole_model(model, (x, y), x)
+    assert dither.fit(model, (x, y), **SHORT).settings["compiled"] == compiled

@@ -43,44 +43,50 @@ def as_sequential(parameters: dict[str, nn.Parameter], routes: Sequence[Route]) 
     if not found[0] or any(other != found[0] for other in found):
         return None
     root, path, layers = nn.Sequential(), list[str](), list[nn.Module]()
-    for position, (kind, name, has_bias) in enumerate(found[0]):
+    for position, (kind, name, settings) in enumerate(found[0]):
         if kind is nn.Linear:
             *path, last = name.split(".")
             outputs, inputs = parameters[f"{name}.weight"].shape
             layer: Any = nn.Linear(inputs, outputs, bias=False, device="meta")
             layer.weight, layer.bias = (
                 parameters[f"{name}.weight"],
-                parameters[f"{name}.bias"] if has_bias else None,
+                parameters[f"{name}.bias"] if settings[0] else None,
             )
         else:
-            last, layer = f"activation {position}", kind()
+            last, layer = f"activation {position}", kind(*settings)
         _descend(root, path, nn.Sequential).add_module(last, layer)
         layers.append(layer)
     in_order = [part for part in root.modules() if type(part) is not nn.Sequential] == layers
     return root if in_order and dict(root.named_parameters()).keys() == parameters.keys() else None
 
 
-def _layers(route: Route) -> list[tuple[type[nn.Module], str, bool]]:
-    """Each layer's kind, name and whether it has a bias. Empty if the graph does anything else."""
+def _layers(route: Route) -> list[tuple[type[nn.Module], str, list[Any]]]:
+    """Each layer's kind, name and settings, for a Linear whether it has a bias. Empty for any other graph."""
     tape = route.graph.tape
     names: dict[Any, str] = {ref: name for name, ref in tape.inputs.items()}
     transposed: dict[Any, str] = {}
-    layers: list[tuple[type[nn.Module], str, bool]] = []
+    layers: list[tuple[type[nn.Module], str, list[Any]]] = []
     value = route.graph.only_matrix() if route.features == [0] else None
     for step in tape.steps:
-        if value is None or step.keywords or not all(type(one) is Ref for one in step.arguments):
+        if value is None or step.keywords:
+            return []
+        kind, numbers = ACTIVATION_OPERATORS.get(step.operator), list(step.arguments[1:])
+        # SELU is the operator of ELU with a further number.
+        if kind and step.arguments[0] == value and not (kind is nn.ELU and len(numbers) > 1):
+            layers.append((kind, "", numbers))
+            value = step.results[0]
+            continue
+        if not all(type(one) is Ref for one in step.arguments):
             return []
         if step.operator is _aten.t.default and names.get(step.arguments[0], "").endswith(".weight"):
             transposed[step.results[0]] = names[step.arguments[0]].removesuffix(".weight")
             continue
-        if step.operator in ACTIVATION_OPERATORS and step.arguments == [value]:
-            layers.append((ACTIVATION_OPERATORS[step.operator], "", False))
-        elif step.operator in (_aten.addmm.default, _aten.mm.default):
+        if step.operator in (_aten.addmm.default, _aten.mm.default):
             *bias, rows, weight = step.arguments
             name = transposed.get(weight)
             if name is None or rows != value or any(names.get(one) != f"{name}.bias" for one in bias):
                 return []
-            layers.append((nn.Linear, name, bool(bias)))
+            layers.append((nn.Linear, name, [bool(bias)]))
         else:
             return []
         value = step.results[0]
