@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from dither import likelihoods
 from dither import likelihoods as lk
 from dither.errors import InputError
 
@@ -178,3 +181,7 @@ def test_bad_targets_are_named(likelihood, width, y, words):
 def test_bad_arguments_are_named(kind, name, value):
     with pytest.raises(InputError, match=f"{name} must be"):
         kind(**{name: value})
+
+
+def test_a_pickle_names_a_likelihood_by_its_public_path():
+    assert b"cdither.likelihoods\nGaussian" in pickle.dumps(likelihoods.Gaussian(), protocol=2)

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dither import likelihoods
-from dither._logistic_mixture import Scale
 from dither._prediction._predictive import predictive
 from dither._prediction._transforms import Transform
+from dither.likelihoods._warped_mixture import Scale
 
 SCALES = {
     "real": Scale(shift=0.3, stretch=0.5),

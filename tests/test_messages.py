@@ -15,7 +15,7 @@ NOT_PRINTED = (
     "_reading/_names",
     "_reading/_numbers",
     "_reading/_units",
-    "_reading/_writing",
+    "_study/scoring/_writing",
 )
 
 

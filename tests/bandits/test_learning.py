@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from dither.bandits import ThompsonAgent, play
-from dither.bandits._buffer import ReplayBuffer
+from dither.bandits._network._buffer import ReplayBuffer
 from dither.bandits._scaling import Moments
 from dither.errors import DivergenceError, InputError, StateError
 

@@ -6,7 +6,7 @@ from scipy import stats
 
 import dither
 from dither.bandits import GreedyAgent, ThompsonAgent, _retries, play
-from dither.bandits._buffer import ReplayBuffer
+from dither.bandits._network._buffer import ReplayBuffer
 from dither.bandits._scaling import Scaling
 
 

@@ -12,8 +12,8 @@ from dither._reading._encoder import Encoder
 from dither._reading._files._table import read_table
 from dither._reading._kinds import kind_of
 from dither._reading._labels import known_labels
-from dither._scoring._effects import _grid
 from dither._study._outliers import missing_codes, wild_target
+from dither._study.scoring._effects import _grid
 
 
 def test_categories_are_spread_only_for_the_rows_asked_for():

@@ -8,8 +8,8 @@ import torch
 from matplotlib.image import imread
 
 import dither
-from dither._demo import _data, _experiment
 from dither._estimators import _estimator
+from dither._study.demo import _data, _experiment
 from dither.cli import main
 from dither.errors import DitherWarning, DivergenceError
 
@@ -66,7 +66,7 @@ def test_a_short_run_prints_saves_and_turns_warnings_into_notes(tmp_path, monkey
         return real(*arguments, **options)
 
     monkeypatch.setitem(vars(dither), "fit", fit)
-    monkeypatch.setattr("dither._demo.run", functools.partial(_experiment.run, epochs=5, validate=True))
+    monkeypatch.setattr("dither._study.demo.run", functools.partial(_experiment.run, epochs=5, validate=True))
     monkeypatch.setattr(
         _estimator, "train", lambda *data, real=_estimator.train, **how: real(*data, **how | {"effort": 0.1})
     )
@@ -87,7 +87,7 @@ def test_a_failed_run_exits_with_its_message(tmp_path, monkeypatch, capsys):
     def run():
         raise DivergenceError("Step 3 diverged.")
 
-    monkeypatch.setattr("dither._demo.run", run)
+    monkeypatch.setattr("dither._study.demo.run", run)
     assert run_demo("--out", str(tmp_path)) == 1
     assert capsys.readouterr().err.endswith("Error: Step 3 diverged.\n")
 

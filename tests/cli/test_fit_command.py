@@ -205,7 +205,7 @@ def test_outputs_are_checked_before_the_table_is_read(cli, tmp_path, monkeypatch
     assert (tmp_path / "table.csv").read_text() == "kept"
 
 
-@pytest.mark.parametrize("step", ["dither._scoring.fitted", "dither._report.page"])
+@pytest.mark.parametrize("step", ["dither._study.scoring.fitted", "dither._study.report.page"])
 def test_an_interrupted_fit_leaves_the_old_files(cli, houses, tmp_path, monkeypatch, step):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt

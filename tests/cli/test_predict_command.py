@@ -10,8 +10,8 @@ import torch
 
 import dither
 from dither._estimators import _estimator
-from dither._reading._writing import lines, number_cells, text_cells
-from dither._scoring import _prediction_table
+from dither._study.scoring import _prediction_table
+from dither._study.scoring._writing import lines, number_cells, text_cells
 
 REGRESSION = ["mean", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
 QUICK = {"effort": 0.05, "chains": 1, "random_state": 0}

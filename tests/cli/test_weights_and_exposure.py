@@ -8,11 +8,11 @@ from sklearn import metrics
 
 import dither
 from dither._reading._files._table import Table
-from dither._scoring._evaluation import evaluate_table
-from dither._scoring._scores import LabelForecast
-from dither._scoring._traces import traces
-from dither._scoring._truth import Truth
 from dither._study._study import prepare
+from dither._study.scoring._evaluation import evaluate_table
+from dither._study.scoring._scores import LabelForecast
+from dither._study.scoring._traces import traces
+from dither._study.scoring._truth import Truth
 from dither.errors import InputError
 
 

@@ -28,7 +28,7 @@ def fit_with_checkpoint(path, *, victim=False, first_weights=0, **changes):
     options = {"likelihood": "gaussian", "epochs": EPOCHS, "chains": 4, "seed": 5, "distributed": True}
     model = nn.Sequential(Counting(), *network(first_weights))
     # After every epoch, however slow the disk is.
-    with mock.patch("dither._training._checkpoint._WORK_TO_WRITE", 0):
+    with mock.patch("dither._training._checkpoints._checkpoint._WORK_TO_WRITE", 0):
         return dither.fit(model, data(), checkpoint=path, **options | changes)
 
 

@@ -14,9 +14,9 @@ from torch import nn
 
 from dither import likelihoods
 from dither._kernels.dense._loop import DenseLoop
-from dither._logistic_mixture import Scale
 from dither._training._chains._dense import as_loop_reads, layers_of, loss_of
-from dither.bandits._noise import ActionNoise
+from dither.bandits._network._noise import ActionNoise
+from dither.likelihoods._warped_mixture import Scale
 
 ACTIVATIONS = [nn.ReLU(), nn.LeakyReLU(0.2), nn.ELU(0.7), nn.Tanh(), nn.Sigmoid(), nn.SiLU(), nn.GELU()]
 ACTIVATIONS += [nn.Softplus(), nn.Identity()]

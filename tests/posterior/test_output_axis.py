@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 import dither
 from dither import likelihoods as lk
 from dither import metrics
-from dither._last_layer import units_of
 from dither.errors import InputError
+from dither.likelihoods._last_layer import units_of
 
 FIT = {"method": "bbb", "epochs": 3, "progress": False, "seed": 0}
 OPTIONS = {

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dither
-from dither._training._checkpoint import Checkpoint
+from dither._training._checkpoints._checkpoint import Checkpoint
 from dither.priors import Hierarchical
 
 ROWS, FEATURES, NOISE = 30, 100, 0.3

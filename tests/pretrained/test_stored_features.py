@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import data as td
 
 import dither
-from dither._training._checkpoint import Checkpoint
+from dither._training._checkpoints._checkpoint import Checkpoint
 from dither.errors import DitherWarning, FileError
 
 ROWS = 12

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from dither import _drawing
 from dither._posterior._posterior import parts_of
 from dither._reading._files._table import Table
-from dither._report._page import _mixing, page
-from dither._scoring._effects import partial_dependence
-from dither._scoring._fitting import fitted, trial
-from dither._scoring._traces import traces
 from dither._study._study import prepare
+from dither._study.report._page import _mixing, page
+from dither._study.scoring._effects import partial_dependence
+from dither._study.scoring._fitting import fitted, trial
+from dither._study.scoring._traces import traces
 from dither._traits import Traits
 
 SETTINGS = {"effort": 0.1, "chains": 2, "random_state": 0}

@@ -8,14 +8,14 @@ from scipy import special
 from sklearn import metrics
 
 from dither import likelihoods
-from dither._logistic_mixture import Scale
 from dither._prediction._predictive import predictive
 from dither._prediction._transforms import Transform
 from dither._reading._encoder import Encoder
-from dither._scoring import _baselines
-from dither._scoring._evaluation import _numbers
-from dither._scoring._scores import LabelForecast
-from dither._scoring._truth import Truth
+from dither._study.scoring import _baselines
+from dither._study.scoring._evaluation import _numbers
+from dither._study.scoring._scores import LabelForecast
+from dither._study.scoring._truth import Truth
+from dither.likelihoods._warped_mixture import Scale
 from dither.metrics import calibration_error, coverage
 
 

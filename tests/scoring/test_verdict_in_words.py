@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from dither._scoring._evaluation import Evaluation, Intervals
-from dither._scoring._score_table import score_table
-from dither._scoring._scores import LabelForecast, NumberForecast, sample_crps
-from dither._scoring._truth import Truth
-from dither._scoring._verdict import judge
+from dither._study.scoring._evaluation import Evaluation, Intervals
+from dither._study.scoring._score_table import score_table
+from dither._study.scoring._scores import LabelForecast, NumberForecast, sample_crps
+from dither._study.scoring._truth import Truth
+from dither._study.scoring._verdict import judge
 
 
 def evaluation(forecasts, classes=None):

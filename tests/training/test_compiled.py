@@ -157,7 +157,7 @@ def test_it_resumes_exactly(fit, assert_same, tmp_path, monkeypatch, method, sto
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(CompiledChain, "run", interrupted)
-        patch.setattr("dither._training._checkpoint.Checkpoint.is_due", lambda *_, **__: True)
+        patch.setattr("dither._training._checkpoints._checkpoint.Checkpoint.is_due", lambda *_, **__: True)
         fit(model, (X, Y), checkpoint=tmp_path / "run", **options)
     assert_same(whole, fit(model, (X, Y), checkpoint=tmp_path / "run", **options))
 

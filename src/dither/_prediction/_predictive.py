@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from dither._logistic_mixture import WarpedMixture
 from dither._prediction._classification import Classification
 from dither._prediction._counts import Counts
 from dither._prediction._location_scale import Normals, Students
@@ -16,7 +15,7 @@ from dither._prediction._regression import Regression
 from dither._prediction._transforms import Transform
 from dither._prediction._warped import Warped
 from dither.errors import InputError
-from dither.likelihoods import Bernoulli, Categorical, Likelihood, _or_base
+from dither.likelihoods import Bernoulli, Categorical, Likelihood, WarpedMixture, _or_base
 
 _MIXTURES: dict[type, type[Mixture]] = {
     distributions.Normal: Normals,

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
-from dither._logistic_mixture import WarpedMixture
 from dither._prediction._cdfs import Curves
 from dither._prediction._mixture import Mixture
 from dither._prediction._quantiles import BLOCK_VALUES, Rows, mirrored, search
+from dither.likelihoods import WarpedMixture
 
 
 class Warped(Mixture):

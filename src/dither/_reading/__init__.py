@@ -20,4 +20,3 @@ from dither._reading._names import (
     quoted,
     tidy,
 )
-from dither._reading._writing import flag_cells, header_line, lines, number_cells, text_cells

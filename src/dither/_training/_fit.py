@@ -28,9 +28,8 @@ from dither._posterior import (
     with_own_statistics,
 )
 from dither._replacing import PathLike
-from dither._training import _identity
 from dither._training._adjusting import Adjustments, choose
-from dither._training._checkpoint import Checkpoint
+from dither._training._checkpoints import Checkpoint, describe_data
 from dither._training._frozen_backbone import separate
 from dither._training._plan import Plan, make_plan
 from dither._training._problem import Problem
@@ -132,10 +131,10 @@ def fit(
             processes.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
             if store is not None or processes.size > 1:
-                described = _identity.describe(model, trained, source, weights)
+                described = describe_data(model, trained, source, weights)
                 processes.agree(lambda: described)
                 if store is not None:
-                    store.check_inputs(described, _identity.signature(model, trained, source))
+                    store.check_inputs(described.signature(model, trained, source))
             if chains is None and start is not None:
                 chains = len(parts_of(start).chains)
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}

@@ -25,13 +25,13 @@ from dither._posterior import (
     with_fixed,
 )
 from dither._training._chains import Chain, CompiledChain, rows_of, run_together
-from dither._training._checkpoint import Checkpoint, deferred_interrupt
+from dither._training._checkpoints import Checkpoint, deferred_interrupt
 from dither._training._cost import counting
+from dither._training._frozen_backbone import Rotation
 from dither._training._plan import Plan
 from dither._training._problem import Problem
 from dither._training._processes import SingleProcess
 from dither._training._progress import Update, progress_bar
-from dither._training._rotation import Rotation
 from dither._training._start import scatter, working_copy
 from dither.diagnostics import effective_draws, wanted_draws
 from dither.errors import InputError, StateError

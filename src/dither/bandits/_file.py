@@ -11,7 +11,7 @@ from dither.bandits import _inputs
 from dither.bandits._agent import Agent
 from dither.bandits._greedy import EpsilonGreedyAgent, GreedyAgent
 from dither.bandits._linear import LinearThompsonAgent
-from dither.bandits._settings import prior_from
+from dither.bandits._network import prior_from
 from dither.bandits._thompson import ThompsonAgent
 from dither.errors import FileError, InputError
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dither import _checks
-from dither.bandits._network_agent import NetworkAgent
+from dither.bandits._network import NetworkAgent
 from dither.errors import InputError
 
 

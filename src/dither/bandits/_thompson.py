@@ -1,6 +1,6 @@
 """Thompson (1933) sampling from a network's posterior."""
 
-from dither.bandits._network_agent import NetworkAgent
+from dither.bandits._network import NetworkAgent
 
 
 class ThompsonAgent(NetworkAgent):

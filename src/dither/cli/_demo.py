@@ -10,7 +10,7 @@ from dither.cli._fit import fit_and_report
 from dither.cli._terminal import show_table
 
 if TYPE_CHECKING:
-    from dither._demo import Results
+    from dither._study.demo import Results
 
 
 def demo(
@@ -23,7 +23,7 @@ def demo(
     for path in (picture, report):
         check_output("--out", path, {})
     typer.echo("Training one network three ways. The first run also compiles the kernels.", err=True)
-    from dither._demo import demo_figure, run
+    from dither._study.demo import demo_figure, run
 
     results = run()
     _show(results)
@@ -34,8 +34,8 @@ def demo(
 
 
 def _report_on_a_table(report: Path) -> None:
-    from dither._demo import SOURCE, TARGET, diabetes
     from dither._study import prepare
+    from dither._study.demo import SOURCE, TARGET, diabetes
 
     typer.echo(f"\nNow what dither fit does, for {TARGET} in {SOURCE}.", err=True)
     fit_and_report(prepare(diabetes(), TARGET), {"random_state": 0}, source=SOURCE, out=None, report=report)

@@ -25,7 +25,7 @@ def evaluate(
     estimator = open_model(model, table)
     target = _target_name(estimator, model)
     from dither._reading import counted, find_column, quoted
-    from dither._scoring import evaluate_table, input_names, judge, model_inputs, score_table
+    from dither._study.scoring import evaluate_table, input_names, judge, model_inputs, score_table
 
     expected = [*input_names(estimator), target]
     read = open_table(table, encoding, sheet, decimal, dates, expected=expected, model=estimator)

@@ -22,8 +22,8 @@ from dither.cli._terminal import note, say, show_table, show_verdict, warn, warn
 from dither.errors import InputError
 
 if TYPE_CHECKING:
-    from dither._scoring import Evaluation
     from dither._study import Study
+    from dither._study.scoring import Evaluation
 
 
 Task = StrEnum("Task", ["regression", "classification"])
@@ -124,7 +124,7 @@ def fit(
 def fit_and_report(
     study: "Study", settings: dict[str, Any], *, source: str, out: Path | None, report: Path | None
 ) -> None:
-    from dither._scoring import fitted
+    from dither._study.scoring import fitted
 
     settings = settings | {"progress": True}
     evaluation = _score_trial(study, settings)
@@ -139,7 +139,7 @@ def fit_and_report(
     # Drawn before anything is saved, so that a failure cannot leave a new model beside an old report.
     html = ""
     if report is not None:
-        from dither._report import page
+        from dither._study.report import page
 
         html = page(study, model, evaluation, source=source, warnings=[*study.warnings, *doubts])
     if out is not None:
@@ -164,7 +164,7 @@ def _show_study(study: "Study") -> None:
 
 
 def _score_trial(study: "Study", settings: dict[str, Any]) -> "Evaluation | None":
-    from dither._scoring import judge, score_table, trial, unchecked
+    from dither._study.scoring import judge, score_table, trial, unchecked
 
     if study.held_out is None:
         show_verdict(unchecked(study.split))

@@ -61,7 +61,7 @@ def predict(
             "Leave it out: each class's probability is written anyway."
         )
     from dither._reading import counted
-    from dither._scoring import PredictionTable, input_names
+    from dither._study.scoring import PredictionTable, input_names
 
     read = open_table(
         table, encoding, sheet, decimal, dates, expected=input_names(estimator), model=estimator

@@ -14,7 +14,7 @@ import typer
 from dither.errors import DitherWarning
 
 if TYPE_CHECKING:
-    from dither._scoring import Verdict
+    from dither._study.scoring import Verdict
 
 # Control characters, marks that reverse the direction of text, and halves of a character.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -88,6 +88,6 @@ class Imputer:
 
 
 def _spread_over(rows: Tensor, random: np.random.Generator) -> Tensor:
-    """Evenly through the sorted rows, so that the stand-ins have their mean."""
+    """Evenly through the sorted rows, so that the values taken have their mean."""
     order = np.lexsort(rows.numpy().T[::-1])
     return rows[order[(2 * random.permutation(_COUNT) + 1) * len(rows) // (2 * _COUNT)]]

@@ -20,7 +20,7 @@ from dither._estimators._targets._targets import (
     is_constant,
     units_of,
 )
-from dither._logistic_mixture import Scale
+from dither.likelihoods import Scale
 
 LIKELIHOODS = ("auto", "heteroscedastic_t", "heteroscedastic", "gaussian", "student_t", "negative_binomial")
 _LEAST_NOISE = 1e-3

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from dither._estimators._targets._ridge import Ridge
-from dither._logistic_mixture import UNBOUNDED, Scale
+from dither.likelihoods import UNBOUNDED, Scale
 
 # Values pile up at a bound if this many rows, and this share of them, have it.
 _FEWEST_AT_A_BOUND, _SHARE_AT_A_BOUND = 5, 0.02

@@ -57,5 +57,5 @@ def compile_cached(compiler: Callable[..., Any], function: Any, variant: str) ->
 @functools.cache
 def _source_digest() -> str:
     kernels = Path(__file__).parents[1]
-    sources = [*sorted(kernels.rglob("*.py")), *kernels.parent.glob("likelihoods.py")]
+    sources = [*sorted(kernels.rglob("*.py")), *sorted(kernels.parent.glob("likelihoods/*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from dither import likelihoods
 from dither._kernels import Layer, Loss
-from dither._logistic_mixture import Scale
 from dither._model import NotDense, Source, as_dense
 from dither._optim import is_built_in
 from dither._training._plan import Plan
 from dither._training._standardising import Standardiser, attached
+from dither.likelihoods import Scale
 
 # Beyond this a step is mostly matrix products, which torch spreads over the cores.
 MOST_WEIGHTS = 100_000

@@ -10,10 +10,11 @@ import pandas as pd
 import torch
 
 from dither._reading import Encoded, NumericEncoder, as_text, counted, known_labels, label_key, listed, quoted
-from dither._scoring import _baselines
-from dither._scoring._scores import LEVELS, UNSEEN, Forecast, LabelForecast, NumberForecast, sample_crps
-from dither._scoring._truth import Truth
-from dither._study import RowFacts, read_target, roles_in, rows_that_count
+from dither._study._roles import RowFacts, roles_in, rows_that_count
+from dither._study._task import read_target
+from dither._study.scoring import _baselines
+from dither._study.scoring._scores import LEVELS, UNSEEN, Forecast, LabelForecast, NumberForecast, sample_crps
+from dither._study.scoring._truth import Truth
 from dither.errors import InputError
 
 MODEL, LINEAR, CONSTANT = "model", "linear", "constant"

@@ -2,8 +2,8 @@
 
 import math
 
-from dither._scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
-from dither._scoring._scores import LabelForecast
+from dither._study.scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
+from dither._study.scoring._scores import LabelForecast
 
 HEADINGS = {
     "rmse": "RMSE",

@@ -16,7 +16,7 @@ from dither._training._start import comparable_outputs, working_copy
 _ROWS, _VALUES = 4, 64
 
 
-def describe(
+def describe_data(
     model: nn.Module, trained: Values, source: Source, weights: torch.Tensor | None
 ) -> dict[str, Any]:
     frozen = {name: value for name, value in model.named_parameters() if name not in trained}

@@ -15,7 +15,8 @@ from matplotlib.ticker import PercentFormatter
 from dither import _drawing
 from dither._posterior import parts_of
 from dither._reading import as_text, quoted, tidy
-from dither._scoring import (
+from dither._study._study import Study
+from dither._study.scoring import (
     UNSEEN,
     Effect,
     Evaluation,
@@ -24,7 +25,6 @@ from dither._scoring import (
     partial_dependence,
     traces,
 )
-from dither._study import Study
 from dither.diagnostics import FAULT_CONFIDENCE
 
 _MOST_EFFECTS, _MOST_CURVES, _MOST_CLASSES = 6, 4, 10

@@ -8,9 +8,9 @@ import numpy as np
 from scipy import stats
 
 from dither._reading import counted, quoted
-from dither._scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
-from dither._scoring._score_table import HEADINGS, amount, cell, linear_name
-from dither._scoring._scores import (
+from dither._study.scoring._evaluation import CONSTANT, LINEAR, MODEL, Evaluation
+from dither._study.scoring._score_table import HEADINGS, amount, cell, linear_name
+from dither._study.scoring._scores import (
     TOP_SHARE,
     Comparison,
     Forecast,
@@ -19,7 +19,7 @@ from dither._scoring._scores import (
     Ranking,
     compare,
 )
-from dither._scoring._truth import Truth
+from dither._study.scoring._truth import Truth
 from dither.diagnostics import (
     BEARABLE_MISS,
     BEARABLE_TAIL_MISS,

@@ -11,7 +11,7 @@ from typing import Any
 
 from dither import _archive
 from dither._replacing import PathLike
-from dither._training._identity import differences
+from dither._training._checkpoints._identity import differences
 from dither.errors import FileError
 
 # Waiting this many times as long as the last write took keeps checkpoints to about 5% of a run.

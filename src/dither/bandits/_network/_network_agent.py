@@ -11,19 +11,19 @@ from torch import nn
 
 from dither._posterior import parameter_shapes
 from dither.bandits._agent import Agent
-from dither.bandits._buffer import ReplayBuffer
-from dither.bandits._learner import Learner
-from dither.bandits._networks import (
+from dither.bandits._network._buffer import ReplayBuffer
+from dither.bandits._network._learner import Learner
+from dither.bandits._network._networks import (
     default_leak,
     default_network,
     default_temperature,
     own_copy,
     prior_groups,
 )
-from dither.bandits._retries import Retries
-from dither.bandits._sampling import SamplingLearner
+from dither.bandits._network._retries import Retries
+from dither.bandits._network._sampling import SamplingLearner
+from dither.bandits._network._settings import Settings
 from dither.bandits._scaling import Scaling
-from dither.bandits._settings import Settings
 from dither.errors import InputError, StateError
 
 # Until each action has paid a few times, the rewards' scale, and so the prior's, may be far too small.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dither.bandits._buffer import ReplayBuffer
+from dither.bandits._network._buffer import ReplayBuffer
 from dither.bandits._scaling import Scaling
 
 # An action is owed this times ln²t tries, and twice that while it has a reward too high to be believed.

@@ -8,9 +8,9 @@ import jinja2
 import dither
 from dither._posterior import parts_of
 from dither._reading import tidy
-from dither._report import _figures
-from dither._scoring import Evaluation, judge, score_table, unchecked
-from dither._study import Study
+from dither._study._study import Study
+from dither._study.report import _figures
+from dither._study.scoring import Evaluation, judge, score_table, unchecked
 from dither._traits import Traits
 from dither.diagnostics import effective_draws, worst_r_hat
 

@@ -14,8 +14,8 @@ from dither._methods import METHODS
 from dither._model import NotDense, set_training_mode
 from dither._optim import held_at_zero
 from dither._training import checked_layers
-from dither.bandits._noise import ActionNoise
-from dither.bandits._settings import Settings
+from dither.bandits._network._noise import ActionNoise
+from dither.bandits._network._settings import Settings
 from dither.errors import InputError
 
 NEVER = 2**50  # steps

@@ -23,8 +23,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from dither._reading import Encoded, Encoder, Labels, center_and_scale, find_column, known_labels
-from dither._scoring._scores import Forecast, LabelForecast, NumberForecast
-from dither._scoring._truth import Truth
+from dither._study.scoring._scores import Forecast, LabelForecast, NumberForecast
+from dither._study.scoring._truth import Truth
 
 Baseline = dict[str, Any]
 _MOST_CELLS, _MOST_EFFECTS = 10_000_000, 200_000

@@ -11,7 +11,7 @@ from scipy import special
 from sklearn.metrics import auc, roc_curve
 
 from dither._reading import center_and_scale
-from dither._scoring._truth import Truth
+from dither._study.scoring._truth import Truth
 from dither.diagnostics import CLEARLY_MORE_LOSS, COMPARISON_CONFIDENCE
 from dither.metrics import _binned_gap
 

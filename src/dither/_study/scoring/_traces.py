@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from dither._posterior import parts_of
-from dither._scoring._effects import each_draw
+from dither._study.scoring._effects import each_draw
 
 _ROWS = 200
 _MOST_OUTPUTS = 10_000  # For one draw.

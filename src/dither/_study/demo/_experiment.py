@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import dither
 from dither import metrics, priors
-from dither._demo._data import SIDE, Rows, digits, not_digits
+from dither._study.demo._data import SIDE, Rows, digits, not_digits
 from dither.errors import DitherWarning
 from dither.schedules import Cosine
 

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from dither._estimators import BayesianClassifier, BayesianRegressor
-from dither._scoring import _baselines
-from dither._scoring._evaluation import CONSTANT, LINEAR, Evaluation, evaluate
-from dither._scoring._truth import Truth
-from dither._study import Study
+from dither._study._study import Study
+from dither._study.scoring import _baselines
+from dither._study.scoring._evaluation import CONSTANT, LINEAR, Evaluation, evaluate
+from dither._study.scoring._truth import Truth
 from dither.errors import DitherWarning
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dither._reading._names import as_text
+from dither._reading import as_text
 
 _DIGITS = 7
 _FORMULA = r"^([\s\x{a0}]*[=+\-@＝＋－＠]|[\t\r])"

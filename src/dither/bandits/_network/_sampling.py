@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from dither.bandits._learner import NEVER, PROBED_ROWS, Learner
-from dither.bandits._noise import chosen
+from dither.bandits._network._learner import NEVER, PROBED_ROWS, Learner
+from dither.bandits._network._noise import chosen
 from dither.errors import DivergenceError
 
 # The minibatches' noise may add this much to the temperature, on average over the weights.

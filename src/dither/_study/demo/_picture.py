@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from dither._demo._data import SIDE
-from dither._demo._experiment import DIGITS, MethodScores, Results
 from dither._drawing import COLOURS
+from dither._study.demo._data import SIDE
+from dither._study.demo._experiment import DIGITS, MethodScores, Results
 
 _COLOURS = [COLOURS[1], COLOURS[0], COLOURS[2]]
 _GREY = "#555555"

@@ -7,8 +7,9 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from dither._reading import as_text, counted, flag_cells, header_line, lines, number_cells, quoted, text_cells
-from dither._study import read_amounts, roles_in
+from dither._reading import as_text, counted, quoted
+from dither._study._roles import read_amounts, roles_in
+from dither._study.scoring._writing import flag_cells, header_line, lines, number_cells, text_cells
 from dither.errors import InputError
 
 _Columns = list[tuple[str, pa.Array]]

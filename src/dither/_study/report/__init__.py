@@ -1,0 +1,3 @@
+"""The HTML report of `dither fit`."""
+
+from dither._study.report._page import page
