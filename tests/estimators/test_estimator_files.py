@@ -15,8 +15,8 @@ from torch import nn
 import dither
 from dither import BayesianClassifier, BayesianRegressor
 from dither._archive import _container
-from dither._estimators._network import _training
 from dither._estimators._targets._numeric_targets import LIKELIHOODS
+from dither._methods._registry import minibatch_methods
 from dither._posterior._posterior import parts_of
 from dither.errors import FileError, InputError
 
@@ -55,7 +55,8 @@ def test_everything_comes_back(make, path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"method": name} for name in _training.METHODS[1:]] + [{"likelihood": name} for name in LIKELIHOODS[1:]],
+    [{"method": name} for name in minibatch_methods()[1:]]
+    + [{"likelihood": name} for name in LIKELIHOODS[1:]],
     ids=str,
 )
 def test_every_method_and_likelihood_comes_back(options, path):

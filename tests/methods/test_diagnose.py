@@ -1,7 +1,5 @@
 """Each warning fires when it should, and a sound fit has none."""
 
-import copy
-
 import pytest
 import torch
 from optim.architectures import Vector
@@ -11,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 import dither
 from dither import likelihoods, priors, schedules
+from dither._posterior._posterior import rebuilt
 from dither._traits import Traits
 from dither.errors import DitherWarning, InputError
 
@@ -283,9 +282,7 @@ def of_unknown_method(posterior, gives, evidence):
         "settings": {"method": "new"},
         "evidence": [evidence],
     }
-    unknown = copy.copy(posterior)
-    unknown._record = record
-    return unknown
+    return rebuilt(posterior, record=record)
 
 
 @pytest.mark.parametrize("gives", ["point", "density", "draws"])

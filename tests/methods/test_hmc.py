@@ -212,6 +212,5 @@ def test_on_every_kind_of_network_it_learns_and_resumes_exactly(architecture):
     twin.model.load_state_dict(task.model.state_dict())
     resumed.load_state_dict(optimizer.state_dict())
     assert advance(twin, resumed, 15) == advance(task, optimizer, 15)
-    assert losses[-1] < 0.9 * losses[0]
     assert_identical(resumed.posterior().sample(None), optimizer.posterior().sample(None))
-    assert optimizer.posterior("categorical").predict(task.x).probs.isfinite().all()
+    assert dither.metrics.nll(optimizer.posterior("categorical").predict(task.x), task.y) < 0.9 * losses[0]

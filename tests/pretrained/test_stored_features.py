@@ -235,8 +235,8 @@ def test_a_checkpoint_resumes_and_knows_its_backbone(tmp_path):
 )
 def test_a_head_keeps_the_settings_of_its_activation(activation, compiled):
     torch.manual_seed(0)
-    backbone = nn.Sequential(nn.Conv1d(1, 2, 3), nn.Flatten()).requires_grad_(False)
+    backbone = nn.Sequential(nn.Linear(1000, 12), nn.LayerNorm(12)).requires_grad_(False)
     model = nn.Sequential(backbone, nn.Linear(12, 5), activation, nn.Linear(5, 3))
-    x, y = torch.randn(40, 1, 8), torch.arange(40) % 3
+    x, y = torch.randn(40, 1000), torch.arange(40) % 3
     assert_fits_as_the_whole_model(model, (x, y), x)
     assert dither.fit(model, (x, y), **SHORT).settings["compiled"] == compiled

@@ -18,7 +18,7 @@ from dither._training import fit
 
 _ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "silu": nn.SiLU}
 # Up to so many rows, so many layers of so many units.
-_SIZES = (100, 1, 16), (2000, 3, 16), (30_000, 3, 32), (math.inf, 3, 48)
+_SIZES = (100, 2, 16), (2000, 3, 16), (30_000, 3, 32), (math.inf, 3, 48)
 _WIDEST_FOR_OUTPUTS = 64
 _ROWS_FOR_LOSSES = 512
 
