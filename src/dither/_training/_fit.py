@@ -29,7 +29,7 @@ from dither._posterior import (
 )
 from dither._replacing import PathLike
 from dither._training._adjusting import Adjustments, choose
-from dither._training._checkpoints import Checkpoint, describe_data
+from dither._training._checkpoints import Checkpoint, describe_data, signature
 from dither._training._frozen_backbone import separate
 from dither._training._plan import Plan, make_plan
 from dither._training._problem import Problem
@@ -134,7 +134,7 @@ def fit(
                 described = describe_data(model, trained, source, weights)
                 processes.agree(lambda: described)
                 if store is not None:
-                    store.check_inputs(described.signature(model, trained, source))
+                    store.check_inputs(described, signature(model, trained, source))
             if chains is None and start is not None:
                 chains = len(parts_of(start).chains)
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}

@@ -1,4 +1,4 @@
 """The file from which a fit resumes."""
 
 from dither._training._checkpoints._checkpoint import Checkpoint, deferred_interrupt
-from dither._training._checkpoints._identity import describe_data
+from dither._training._checkpoints._identity import describe_data, signature
