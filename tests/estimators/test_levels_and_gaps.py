@@ -99,3 +99,11 @@ def test_few_rows_do_as_well_as_a_linear_model(effort):
     rivals = make_pipeline(StandardScaler(), RidgeCV()), BayesianRegressor(effort=effort, random_state=0)
     linear, ours = (rmse(one.fit(x[:30], y[:30]).predict(x[30:]), y[30:]) for one in rivals)
     assert ours < 1.1 * linear
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_threshold_in_a_column_of_many_values_parts_every_row_rightly(seed):
+    random = np.random.default_rng(seed)
+    x, threshold = random.normal(size=(4000, 2)), random.normal()
+    columns, cuts = find_steps(x, 1.0 * (x[:, :1] > threshold), np.ones(len(x)), random)
+    assert columns[0] == 0 and np.array_equal(x[:, 0] > cuts[0], x[:, 0] > threshold)

@@ -45,8 +45,29 @@ def find_steps(
     }
     ranked = collections.Counter(evidence).most_common(_MOST_STEPS)
     least = _EVIDENCE_FOR_LABELS if len(np.unique(y[:, 0])) <= 2 else _EVIDENCE_FOR_NUMBERS
-    kept = [cut for cut, statistic in ranked if statistic > least]
-    return [column for column, _ in kept], [float(edges[column][at]) for column, at in kept]
+    kept = dict.fromkeys(
+        (
+            column,
+            _exact_cut(x[rows, column], binned[:, column] - at, y, [one for _, one in splits[column, at]]),
+        )
+        for (column, at), statistic in ranked
+        if statistic > least
+    )
+    return [column for column, _ in kept], [cut for _, cut in kept]
+
+
+def _exact_cut(values: np.ndarray, bins: np.ndarray, y: np.ndarray, nodes: list[np.ndarray]) -> float:
+    """The best one within the bins 0 and 1, which a split parts. `nodes` has the rows that it split."""
+    near, costs = [], []
+    for rows in nodes:
+        left, right = (y[rows[side]].mean(0) for side in (bins[rows] <= 0, bins[rows] > 0))
+        near.append(rows[(bins[rows] == 0) | (bins[rows] == 1)])
+        costs.append(np.square(y[near[-1]] - left).sum(1) - np.square(y[near[-1]] - right).sum(1))
+    # The nearest values outside stay on their sides.
+    ends = [*np.sort(values[bins < 0])[-1:], *np.sort(values[bins > 1])[:1]]
+    distinct, places = np.unique(np.r_[values[np.concatenate(near)], ends], return_inverse=True)
+    best = np.bincount(places, np.r_[np.concatenate(costs), np.zeros(len(ends))]).cumsum()[:-1].argmin()
+    return float(distinct[best] / 2 + distinct[best + 1] / 2)
 
 
 def _edges(column: np.ndarray) -> np.ndarray:

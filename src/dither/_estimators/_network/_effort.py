@@ -49,14 +49,15 @@ def runs(
 
 
 def has_settled(history: list[dict[str, float]], targets: int | None) -> bool:
-    """Whether the training error has stopped falling.
+    """Whether the training error has stopped falling, by a margin of the chains' standard error.
 
     That of classes is the NLL itself. For real `targets` a fall of 0.02 in each one's NLL is 2% of its error.
     """
     entries = pd.DataFrame(history)
     progress = entries["step"] / entries["step"].max()
-    middle, end = (entries["nll"][progress.between(*part)].mean() for part in _COMPARED)
-    return bool(middle - end < _LEAST_FALL * (targets or end))
+    middle, end = (entries[progress.between(*part)].groupby("chain")["nll"].mean() for part in _COMPARED)
+    falls = middle - end
+    return bool(falls.mean() + (falls.sem() if len(falls) > 1 else 0) < _LEAST_FALL * (targets or end.mean()))
 
 
 def run_settings(
