@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         schedules,
     )
     from dither._estimators import BayesianClassifier, BayesianRegressor
+    from dither._laplace import laplace
     from dither._methods import MAP, SGHMC, SGLD, BayesByBackprop
     from dither._posterior import Posterior
     from dither._prediction import Classification, Regression
@@ -42,6 +43,7 @@ __all__ = [
     "errors",
     "fit",
     "integrations",
+    "laplace",
     "likelihoods",
     "load",
     "metrics",
@@ -62,6 +64,7 @@ _HOMES = {
     "Regression": "_prediction",
     "ThompsonAgent": "bandits",
     "fit": "_training",
+    "laplace": "_laplace",
     "load": "loading",
 }
 

@@ -6,6 +6,7 @@ from dither._model._data import Source, Tensors, WeightedBatch, check_targets
 from dither._model._dense import ACTIVATION_OPERATORS, ELEMENTWISE_CALLS, NotDense, as_dense
 from dither._model._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither._model._intake import Inputs, as_data
+from dither._model._linearised import Linearised
 from dither._model._modes import fed_by_frozen, set_training_mode, switch_off_randomness, switched_off
 from dither._model._network import (
     LIKELIHOOD,
@@ -19,6 +20,7 @@ from dither._model._network import (
     unprefixed,
 )
 from dither._model._noise_levels import shape_noise_levels, unshaped_noise_levels
+from dither._model._one_pass import one_pass
 from dither._model._selection import as_groups, select
 from dither._model._splitting import joined, with_row_axis
 from dither._model._tracing import Ref, Tape, draws_random_numbers, record

@@ -25,8 +25,11 @@ def as_groups(params: Any, model: nn.Module) -> list[dict[str, Any]]:
     return ([{"params": loose}] if loose else []) + groups
 
 
-def select(params: Any, model: nn.Module) -> list[Tensor]:
-    """The trainable tensors meant by names, submodule names, glob patterns, tensors or modules."""
+def select(params: Any, model: nn.Module, *, frozen: bool = False) -> list[Tensor]:
+    """The trainable tensors meant by names, submodule names, glob patterns, tensors or modules.
+
+    With `frozen`, the others too.
+    """
     chosen: dict[Tensor, None] = {}
     for entry in _listed(params):
         if isinstance(entry, tuple) and [isinstance(part, str) for part in entry] == [True, False]:
@@ -39,7 +42,7 @@ def select(params: Any, model: nn.Module) -> list[Tensor]:
             found = [entry]
         else:
             raise InputError(f"params takes names, tensors, modules or groups of them, got {entry!r}.")
-        chosen.update(dict.fromkeys(tensor for tensor in found if tensor.requires_grad))
+        chosen.update(dict.fromkeys(tensor for tensor in found if frozen or tensor.requires_grad))
     return list(chosen)
 
 

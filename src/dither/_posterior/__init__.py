@@ -15,6 +15,7 @@ from dither._posterior._distributions import (
     BATCH_NORM_POOL,
     Draws,
     Family,
+    Kronecker,
     Mask,
     MeanField,
     WeightDistribution,

@@ -7,6 +7,7 @@ draws, so they normalise none of them: a bias before the layer, which training c
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -29,7 +30,7 @@ from dither._model import (
 )
 from dither._posterior._distributions import WeightDistribution
 from dither._posterior._parts import Parts
-from dither.errors import InputError
+from dither.errors import DitherWarning, InputError
 
 BATCH_NORM_ROWS = 512  # put a mean within 5% of a standard deviation
 _STATISTICS = ("running_mean", "running_var")
@@ -61,6 +62,16 @@ def tracking_layers(module: nn.Module) -> dict[str, _BatchNorm]:
         and part.running_mean is not None
         and part.momentum != 0
     }
+
+
+def warn_without_statistics(parts: Parts, stacklevel: int = 3) -> None:
+    if lacks_statistics(parts):
+        warnings.warn(
+            "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
+            "too much. Use posterior.update_batch_norm(x) with some training inputs.",
+            DitherWarning,
+            stacklevel=stacklevel,
+        )
 
 
 def lacks_statistics(parts: Parts) -> bool:

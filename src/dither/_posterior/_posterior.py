@@ -26,6 +26,7 @@ from dither._model import (
 from dither._posterior import _batch_norm
 from dither._posterior._arviz import to_datatree
 from dither._posterior._assessment import diagnose, read, scores
+from dither._posterior._calibrated import calibrated_record, uncalibrated_record
 from dither._posterior._distributions import WeightDistribution
 from dither._posterior._file import parts_to_tree
 from dither._posterior._parts import DEFAULT_DRAWS, HowMany, Parts
@@ -130,21 +131,32 @@ class Posterior:
         inputs, batch_size = self._inputs(x, batch_size)
         return self._runner.predict(self._runner.outputs(inputs, draws, seed, batch_size), draws)
 
+    def calibrate(self, held_out: Any, *, draws: HowMany = "auto", batch_size: int = 256) -> "Posterior":
+        """A new posterior, whose spread and temperature or noise are tuned to rows that training never saw.
+
+        Its `label_set` and `interval` are conformal. `held_out` has any form that `fit` takes, and `draws`
+        becomes the default of its predictions.
+        """
+        self._check_likelihood("calibrate()")
+        _batch_norm.warn_without_statistics(self._parts)
+        return rebuilt(self, record=calibrated_record(self._parts, held_out, draws, batch_size))
+
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
 
         `x` is a few hundred training inputs. `fit` and `BayesByBackprop.posterior` do this themselves, so it
         is mainly for use after pruning. Frozen layers keep their statistics.
         """
-        return rebuilt(self, chains=_batch_norm.updated(self._parts, x, batch_size))
+        chains = _batch_norm.updated(self._parts, x, batch_size)
+        return rebuilt(self, chains=chains, record=self._record_without_calibration())
 
     def chain(self, index: int) -> "Posterior":
-        """The posterior of one chain alone."""
+        """The posterior of one of several chains alone, without their calibration."""
         if _checks.count("index", index, at_least=0) >= self.num_chains:
             raise InputError(f"There is no chain {index}: they run from 0 to {self.num_chains - 1}.")
         if self.num_chains == 1:
             return self
-        index, record = int(index), dict(self._parts.record)
+        index, record = int(index), uncalibrated_record(self._parts.record)
         record.pop("assessment", None)
         record["history"] = [entry for entry in self.history if entry["chain"] == index]
         if "evidence" in record:
@@ -184,7 +196,7 @@ class Posterior:
         if fraction is not None:
             fraction = _checks.number("fraction", fraction, at_least=0, below=1)
             pruner = Pruner(self._parts)
-            return self._with(pruner.without(pruner.count_for(fraction)))
+            return self._with(pruner.without(pruner.count_for(fraction)), self._record_without_calibration())
 
         allowed = _checks.number("tolerance", tolerance, at_least=0)
         rows = read(validation)
@@ -194,7 +206,7 @@ class Posterior:
                 f"The {metric} on validation is {start} before pruning, so it cannot be the metric."
             )
         most = pruner.most_that(lambda count: score(count)[metric] <= start + allowed)
-        return self._with(pruner.without(most), rows[0][0])
+        return self._with(pruner.without(most), self._record_without_calibration(), rows[0][0])
 
     def pruning_curve(
         self,
@@ -287,19 +299,15 @@ class Posterior:
         ]
         if self._parts.likelihood is not None:
             shown.append(f"likelihood={type(self._parts.likelihood).__name__}")
+        if "calibration" in settings:
+            shown.append("calibrated")
         return f"Posterior({', '.join(shown)})"
 
     def _inputs(self, x: Any, batch_size: int | None) -> tuple[Inputs, int | None]:
         if batch_size is not None:
             batch_size = _checks.count("batch_size", batch_size)
         inputs = as_data(x).inputs(batch_size)
-        if _batch_norm.lacks_statistics(self._parts):
-            warnings.warn(
-                "This posterior's draws share BatchNorm statistics that fit none of them, so they disagree "
-                "too much. Use posterior.update_batch_norm(x) with some training inputs.",
-                DitherWarning,
-                stacklevel=3,
-            )
+        _batch_norm.warn_without_statistics(self._parts, stacklevel=4)
         return inputs, batch_size
 
     def _check_likelihood(self, what: str, otherwise: str = "") -> None:
@@ -314,16 +322,24 @@ class Posterior:
     ) -> tuple[Pruner, Callable[[int], dict[str, float]]]:
         """A pruner, and a function that scores it with so many weights removed."""
         self._check_likelihood("Scoring a pruned posterior")
-        pruner = Pruner(self._parts)
+        pruner, record = Pruner(self._parts), uncalibrated_record(self._parts.record)
 
         def score(count: int) -> dict[str, float]:
-            return scores(self._with(pruner.without(count), rows[0][0]), rows, draws, seed)
+            return scores(self._with(pruner.without(count), record, rows[0][0]), rows, draws, seed)
 
         return pruner, score
 
-    def _with(self, chain: WeightDistribution, x: Arguments | None = None) -> "Posterior":
+    def _record_without_calibration(self) -> dict[str, Any]:
+        if "calibration" in self._parts.record:
+            text = "The new posterior predicts otherwise, so it is not calibrated. Call calibrate() on it."
+            warnings.warn(text, DitherWarning, stacklevel=3)
+        return uncalibrated_record(self._parts.record)
+
+    def _with(
+        self, chain: WeightDistribution, record: dict[str, Any], x: Arguments | None = None
+    ) -> "Posterior":
         """`x` is for a pool of draws, whose BatchNorm statistics pruning has discarded."""
-        record, before = dict(self._parts.record), self._parts.chains[0]
+        record, before = dict(record), self._parts.chains[0]
         if chain is not before:
             if x is not None and chain.shares_statistics and not before.shares_statistics:
                 some = x.take(spread_rows(x.rows, _batch_norm.BATCH_NORM_ROWS))

@@ -12,6 +12,7 @@ from dither._model import (
     MODEL,
     Arguments,
     Inputs,
+    Linearised,
     Network,
     Values,
     joined,
@@ -22,7 +23,7 @@ from dither._model import (
 from dither._posterior import _settling
 from dither._posterior._parts import HowMany, Parts
 from dither._posterior._pruning import Compact, compact, has_steady_matrix
-from dither._prediction import Transform, is_tracked, outside_transforms, plain, predictive
+from dither._prediction import Calibration, Transform, is_tracked, outside_transforms, plain, predictive
 from dither.errors import InputError
 
 
@@ -36,7 +37,10 @@ class Runner:
 
     def predict(self, outputs: Tensor, draws: HowMany) -> Any:
         shares, likelihoods = self._parts.shares(draws), self._parts.likelihoods(draws)
-        return predictive(outputs, shares, likelihoods, Transform(self._parts.record.get("target_shape")))
+        record = self._parts.record
+        return predictive(
+            outputs, shares, likelihoods, Transform(record.get("target_shape")), Calibration.of(record)
+        )
 
     def outputs(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
         """Outputs that the likelihood is to read."""
@@ -64,6 +68,11 @@ class Runner:
         if (first := next(batches, None)) is None:
             raise InputError("x has no rows.")
         batches = itertools.chain([first], batches)
+        if self._first_chain.is_linearised:
+            with outside_transforms(), torch.inference_mode(False):
+                chain = self._first_chain
+                model = Linearised(self._network, chain.varying, chain.fixed, self._parts.draws(draws, seed))
+            return model.run(batches, batch_size), first
         if any(map(is_tracked, first.tensors().values())):
             return self._run_tracked(list(batches), draws, seed, batch_size), first
         with outside_transforms():

@@ -1,5 +1,7 @@
 """The predictive distribution: a mixture over draws, and the questions that it answers."""
 
+from dither._prediction._calibrating import find_calibration
+from dither._prediction._calibration import Calibration
 from dither._prediction._classification import Classification, class_fields
 from dither._prediction._mixture import Mixture
 from dither._prediction._predictive import predictive, widened

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dither import _checks
 from dither._prediction._prediction import Sampled
 from dither.likelihoods import Categorical
 
@@ -25,6 +26,9 @@ class Classification(Sampled):
         super().__init__(*common)
         if binary:
             logits = logits.reshape(len(logits), *self._transform.shape(logits.shape[1:]))
+        self._untuned = logits
+        if self._calibration:
+            logits = self._calibration.tuning.logits(logits, self.draw_weights)
         self._logits, self._binary, self._class_axis = logits, binary, class_axis
         self.classes = self._transform.classes
         fields = class_fields(logits, self.draw_weights, binary=binary, class_axis=class_axis)
@@ -32,11 +36,33 @@ class Classification(Sampled):
 
     @functools.cached_property
     def _log_classes(self) -> Tensor:
-        return _each_class(self._logits, self._binary).log_softmax(-1)
+        return each_class(self._logits, self._binary).log_softmax(-1)
 
     def log_prob(self, y: Any) -> Tensor:
         """The log-probability of each row's labels."""
         return super().log_prob(self._transform.standard(y))
+
+    def label_set(self, level: float = 0.9) -> Tensor:
+        """For each class, whether it is among the likeliest ones that together have this probability.
+
+        After `Posterior.calibrate` the sets are conformal: at least this share hold the true label. A set
+        always has `label`. Under a Bernoulli likelihood a last axis has the classes 0 and 1.
+        """
+        level = _checks.number("level", level, above=0, below=1)
+        logits = self._logits
+        if self._calibration:
+            logits = self._calibration.set_tuning.logits(self._untuned, self.draw_weights)
+        probs = torch.tensordot(self.draw_weights, each_class(logits, self._binary).softmax(-1), dims=1)
+        if self._calibration:
+            # Where a probability has underflowed, it may be above any threshold that is as small.
+            chosen = probs.clamp(min=_LEAST_PROBABILITY).log() >= self._calibration.least_log_probability(
+                level
+            )
+        else:
+            ranked, order = probs.sort(dim=-1, descending=True, stable=True)
+            needed = ranked.cumsum(-1) - ranked < level
+            chosen = needed.scatter(-1, order, needed)
+        return chosen.scatter(-1, self.label[..., None], True).movedim(-1, self._class_axis)
 
     def _log_mixture(self) -> Tensor:
         log_shares = self.draw_weights.log().view(-1, *[1] * (self._log_classes.ndim - 1))
@@ -68,7 +94,7 @@ class ClassFields(NamedTuple):
 
 def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: int = -1) -> ClassFields:
     """Written so that small entropies keep their digits in single precision. Exported graphs trace it."""
-    per_draw = _each_class(logits, binary).softmax(-1)
+    per_draw = each_class(logits, binary).softmax(-1)
     classes = torch.tensordot(weights, per_draw, dims=1).clamp(max=1)
     floored = per_draw.clamp(min=_LEAST_PROBABILITY)
 
@@ -89,7 +115,7 @@ def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: i
     return ClassFields(probs, classes.argmax(-1), aleatoric + epistemic, aleatoric, epistemic)
 
 
-def _each_class(logits: Tensor, binary: bool) -> Tensor:
+def each_class(logits: Tensor, binary: bool) -> Tensor:
     """Logits with the classes on a last axis. An infinite yes-or-no logit stays usable."""
     if not binary:
         return logits

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dither import _checks, _random
+from dither._prediction._calibration import Calibration
 from dither._prediction._transforms import Transform
 
 
@@ -14,11 +15,16 @@ class Prediction:
     """What any likelihood gives: `log_prob`, the raw `outputs` of each draw, and the `draw_weights`."""
 
     def __init__(
-        self, outputs: Tensor, draw_weights: Tensor, likelihoods: Sequence[Any], transform: Transform
+        self,
+        outputs: Tensor,
+        draw_weights: Tensor,
+        likelihoods: Sequence[Any],
+        transform: Transform,
+        calibration: Calibration | None = None,
     ) -> None:
         self.outputs = outputs
         self.draw_weights = draw_weights.to(outputs)
-        self._likelihoods, self._transform = likelihoods, transform
+        self._likelihoods, self._transform, self._calibration = likelihoods, transform, calibration
 
     def log_prob(self, y: Any) -> Tensor:
         """The log-density of each row's targets under the mixture."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
+from dither._prediction._calibration import Calibration
 from dither._prediction._classification import Classification
 from dither._prediction._counts import Counts
 from dither._prediction._location_scale import Normals, Students
@@ -26,10 +27,16 @@ _MIXTURES: dict[type, type[Mixture]] = {
 }
 
 
-def predictive(outputs: Tensor, shares: Tensor, likelihoods: Sequence[Any], transform: Transform) -> Any:
+def predictive(
+    outputs: Tensor,
+    shares: Tensor,
+    likelihoods: Sequence[Any],
+    transform: Transform,
+    calibration: Calibration | None = None,
+) -> Any:
     """The first three have an entry for each draw, since a noise level is drawn with the weights."""
     first, read = likelihoods[0], transform.outputs(widened(outputs))
-    common = read, shares, likelihoods, transform
+    common = read, shares, likelihoods, transform, calibration
     if getattr(type(first), "distribution", Likelihood.distribution) is Likelihood.distribution:
         return Prediction(*common)
     if type(first) is Categorical:

@@ -19,6 +19,9 @@ class Regression(Sampled):
 
     def __init__(self, *common: Any, mixture: Mixture) -> None:
         super().__init__(*common)
+        self._untuned = mixture
+        if self._calibration:
+            mixture = self._calibration.tuning.mixture(mixture)
         self._mixture, self._shape = mixture, self._transform.shape(mixture.shape)
         mean, noise, ignorance = mixture.moments
         self.mean = self._field(self._transform.value(mean))
@@ -48,8 +51,15 @@ class Regression(Sampled):
         return self._field(self._transform.observed(found))
 
     def interval(self, level: float = 0.9) -> tuple[Tensor, Tensor]:
-        """The low and high ends of the central interval that holds this much probability."""
-        tail = (1 - _checks.number("level", level, above=0, below=1)) / 2
+        """The low and high ends of the central interval that holds this much probability.
+
+        After `Posterior.calibrate` it is conformal: at least this share of the intervals hold their target.
+        """
+        level = _checks.number("level", level, above=0, below=1)
+        if self._calibration:
+            low, high = map(self._transform.observed, self._calibration.interval(self._untuned, level))
+            return self._field(low), self._field(high)
+        tail = (1 - level) / 2
         return self.quantile(tail), self.quantile(1 - tail)
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:

@@ -22,7 +22,13 @@ def predictions(
     faults = [] if training is None else list(_on_training_rows(settings, training))
     yield from faults
     if held_out is None:
-        yield Finding("Calibration needs held-out data: pass validation= to fit() or diagnose().")
+        if "calibration" not in settings:
+            yield Finding("Calibration needs held-out data: pass validation= to fit() or diagnose().")
+            if settings.get("training_noise"):
+                yield Finding(
+                    "The noise level is that of the training rows, which a network fits better than new "
+                    "ones. Call calibrate() with held-out rows."
+                )
     elif not faults:  # the same fault would show again, with other advice
         yield from _on_held_out_rows(settings, held_out)
 

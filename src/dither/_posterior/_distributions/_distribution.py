@@ -68,6 +68,11 @@ class WeightDistribution(abc.ABC):
         return {}
 
     @property
+    def is_linearised(self) -> bool:
+        """Whether its draws are to run through the model as linearised at `varying`."""
+        return False
+
+    @property
     def masks(self) -> dict[str, Mask]:
         return {}
 

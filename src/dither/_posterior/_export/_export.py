@@ -22,7 +22,7 @@ from dither._posterior._export._summaries import summary_for
 from dither._posterior._export._tracing import trace, tracing
 from dither._posterior._parts import HowMany
 from dither._replacing import PathLike, replacing
-from dither.errors import DitherWarning, InputError
+from dither.errors import DitherWarning, InputError, StateError
 
 if TYPE_CHECKING:
     from dither._posterior._posterior import Posterior
@@ -42,6 +42,11 @@ def export(
     variable_axes: VariableAxes = (),
 ) -> None:
     kind = _format(path)
+    if posterior._parts.chains[0].is_linearised:
+        raise StateError(
+            "This posterior predicts through the linearised model, which a graph cannot hold. A Laplace "
+            "posterior exports if the outputs are linear in its weights, as they are in a last layer's."
+        )
     inputs = Example(example, variable_axes, posterior._parts.network)
     summary = summary_for(posterior, inputs.arguments, draws, interval)
     # Of a pruned dense stack, this is the network without its dead units.

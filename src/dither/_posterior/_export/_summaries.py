@@ -9,7 +9,7 @@ from dither import _checks
 from dither._model import Arguments
 from dither._posterior._export._interval import Interval
 from dither._posterior._parts import HowMany
-from dither._prediction import Classification, Regression, class_fields, widened
+from dither._prediction import Calibration, Classification, Mixture, Regression, class_fields, widened
 from dither.errors import InputError
 from dither.likelihoods import Bernoulli, Categorical
 
@@ -39,7 +39,7 @@ class _Classes(Summary):
     def __init__(self, weights: Tensor, sample: Classification) -> None:
         super().__init__(weights)
         self._binary, self._class_axis = sample._binary, sample._class_axis
-        self._ndim = sample._logits.ndim - 1
+        self._ndim, self._calibration = sample._logits.ndim - 1, sample._calibration
         self._spare = _checks.spare_axis(sample.outputs.shape[1:], sample._logits.shape[1:])
 
     def terms(self, outputs: Tensor, likelihood: Any) -> tuple[Tensor, ...]:
@@ -50,16 +50,20 @@ class _Classes(Summary):
 
     def forward(self, terms: list[Tensor]) -> dict[str, Tensor]:
         weights = self.weights.to(terms[0].dtype)
-        return class_fields(terms[0], weights, binary=self._binary, class_axis=self._class_axis)._asdict()
+        logits = self._calibration.tuning.logits(terms[0], weights) if self._calibration else terms[0]
+        return class_fields(logits, weights, binary=self._binary, class_axis=self._class_axis)._asdict()
 
 
 class _Numbers(Summary):
-    def __init__(self, weights: Tensor, sample: Regression, interval: Interval | None) -> None:
+    def __init__(
+        self, weights: Tensor, sample: Regression, level: float | None, interval: Interval | None
+    ) -> None:
         super().__init__(weights)
-        self._like, self._names = sample._mixture, list(sample._mixture.arguments)
+        self._like, self._names = sample._untuned, list(sample._untuned.arguments)
         self._ndim, self._dtype = sample.mean.ndim, sample.mean.dtype
         self._spare = _checks.spare_axis(sample._mixture.shape, sample.mean.shape)
-        self.interval = interval
+        self._calibration: Calibration | None = sample._calibration
+        self._level, self.interval = level, interval
 
     def terms(self, outputs: Tensor, likelihood: Any) -> tuple[Tensor, ...]:
         part = likelihood.distribution(widened(outputs))
@@ -70,15 +74,13 @@ class _Numbers(Summary):
         if type(self._like.parts) not in (distributions.Normal, distributions.StudentT):
             terms = [term.double() for term in terms]
         mixture = self._like.like(dict(zip(self._names, terms, strict=True)), self.weights.to(terms[0].dtype))
-        means, variances = _means_and_variances(mixture.parts)
-        # Differences from one draw are exact, however far the targets are from zero.
-        offsets = means - means[0]
-        shift, noise = mixture.average(offsets), mixture.average(variances)
-        ignorance = mixture.average((offsets - shift).square())
-        mean, std = means[0] + shift, (noise + ignorance).sqrt()
-        fields = {"mean": mean, "std": std, "aleatoric_std": noise.sqrt(), "epistemic_std": ignorance.sqrt()}
+        calibration = self._calibration
+        fields = _moments(calibration.tuning.mixture(mixture) if calibration else mixture)
         if self.interval:
-            fields["lower"], fields["upper"] = self.interval(mixture, mean, std)
+            fields["lower"], fields["upper"] = self.interval(mixture, fields["mean"], fields["std"])
+        elif calibration and self._level:
+            own = _moments(calibration.set_tuning.mixture(mixture))
+            fields["lower"], fields["upper"] = calibration.ends(mixture, own["mean"], own["std"], self._level)
         return {
             name: _with_axes(value, self._ndim, self._spare).to(self._dtype) for name, value in fields.items()
         }
@@ -94,14 +96,26 @@ def summary_for(posterior: "Posterior", example: Arguments, draws: HowMany, inte
     if widened(outputs).dtype == torch.float32:
         weights = weights.float()
     if isinstance(sample, Regression):
-        if level is None:
-            return _Numbers(weights, sample, None)
+        if level is not None and sample._calibration:
+            sample._calibration.misses(level)  # refuses a level that the held-out rows cannot support
+        if level is None or sample._calibration:
+            return _Numbers(weights, sample, level, None)
         # One row under every draw's likelihood, for the degrees of freedom of each.
         every = posterior._runner.predict(outputs[:, :1].expand(len(weights), -1, *outputs.shape[2:]), draws)
-        return _Numbers(weights, sample, Interval(level, every))
+        return _Numbers(weights, sample, level, Interval(level, every))
     if level is not None:
         raise InputError(f"interval={interval!r} needs a regression likelihood, and this is {posterior!r}.")
     return _Classes(weights, sample) if isinstance(sample, Classification) else Summary(weights)
+
+
+def _moments(mixture: Mixture) -> dict[str, Tensor]:
+    means, variances = _means_and_variances(mixture.parts)
+    # Differences from one draw are exact, however far the targets are from zero.
+    offsets = means - means[0]
+    shift, noise = mixture.average(offsets), mixture.average(variances)
+    ignorance = mixture.average((offsets - shift).square())
+    mean, std = means[0] + shift, (noise + ignorance).sqrt()
+    return {"mean": mean, "std": std, "aleatoric_std": noise.sqrt(), "epistemic_std": ignorance.sqrt()}
 
 
 def _means_and_variances(parts: distributions.Distribution) -> tuple[Tensor, Tensor]:
