@@ -62,13 +62,11 @@ def uci(name: str) -> Split:
     return Split(rows[~held_out, :-1], rows[~held_out, -1], rows[held_out, :-1], rows[held_out, -1])
 
 
-def mnist_files(part: str) -> tuple[torch.Tensor, torch.Tensor]:
+def mnist_files(part: str, folder: str = "mnist") -> tuple[torch.Tensor, torch.Tensor]:
     """Of "train" or "t10k": the images, with pixels from 0 to 1, and the labels."""
     images, labels = (
         torch.tensor(
-            np.frombuffer(
-                gzip.decompress((data_dir() / "mnist" / name).read_bytes()), np.uint8, offset=header
-            )
+            np.frombuffer(gzip.decompress((data_dir() / folder / name).read_bytes()), np.uint8, offset=header)
         )
         for name, header in ((f"{part}-images-idx3-ubyte.gz", 16), (f"{part}-labels-idx1-ubyte.gz", 8))
     )

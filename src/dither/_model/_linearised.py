@@ -85,6 +85,10 @@ class _Followed(torch.autograd.Function):
 @contextlib.contextmanager
 def _twice_differentiable() -> Iterator[None]:
     """The fused kernels for attention, and cuDNN's for recurrence, have no second derivative."""
-    with torch.inference_mode(False), torch.enable_grad():
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.cudnn.flags(enabled=False):
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        torch.backends.cudnn.flags(enabled=False),
+    ):
+        yield
