@@ -1,9 +1,10 @@
-"""The estimators at their defaults on 24 real tables, beside early-stopped CatBoost and a linear model.
+"""The estimators at their defaults on 24 real tables, beside CatBoost, RealMLP, TabM and a linear model.
 
     python -m benchmarks.tables --out tables.jsonl    # results go there as they come, so it can resume
     python -m benchmarks.tables --validation          # scores rows carved from the training part
 
-It needs `pip install catboost`. A peer's distribution is its prediction plus its errors on unseen rows.
+It needs the packages in benchmarks/peers/tables.txt. A peer's distribution is its prediction plus its
+errors on unseen rows.
 """
 
 import argparse
@@ -80,6 +81,9 @@ def run_catboost(rows: Rows, seed: int) -> tuple[Any, Rows, np.ndarray | None]:
     model = kind(
         random_seed=seed, thread_count=1, verbose=0, allow_writing_files=False, cat_features=categories
     )
+    if not rows.is_regression and len(set(rows.y)) > 10:
+        # Its default statistics of each category for each class then take over half an hour.
+        model.set_params(one_hot_max_size=255)
     watched = rows.x[stopping], rows.y[stopping]
     model.fit(rows.x[~stopping], rows.y[~stopping], eval_set=watched, early_stopping_rounds=PATIENCE)
     return with_errors(model, rows, stopping)

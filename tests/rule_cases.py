@@ -22,6 +22,8 @@ RULES = [
     "exact",
     "summing",
     "last",
+    "newton",
+    "newton, summing",
 ]
 PRIORS = ["flat", "normal", "centred", "each", "laplace", "mixture", "given"]
 
@@ -73,6 +75,16 @@ def make_update(rule, prior, size, dtype, *, has_gradient=True):
     draw = _updates.Draw(weights, random(), random(3.0, -2.0), NOISE)
     if rule == "draw":
         return draw
+    if rule.startswith("newton"):
+        draw = draw._replace(rho=random(1.0, -1.0))
+        _plain.draw(draw)
+        sums = (random(), random()) if "summing" in rule else (None, None)
+        state = draw.mean, draw.rho, random(), positive(), 4 * positive(), *sums
+        shared = pull, 0.1, pull.kind == _updates.NORMAL, 0.5, 3 if "summing" in rule else 1
+        rates = 0.3, 0.9, 2.0, 0.05, 0.1, 0.5, 20.0, 0.4
+        return _updates.OnlineNewton(
+            weights, gradient, *state, *shared, *rates, NOISE, NOISE._replace(tick=8)
+        )
     _plain.draw(draw)
     sums = (random(), random()) if rule == "summing" else (None, None)
     moments = random(), positive(), random(), positive()
@@ -86,6 +98,7 @@ def make_update(rule, prior, size, dtype, *, has_gradient=True):
         RATES,
         NOISE,
         _updates.NO_NOISE if rule == "last" else NOISE._replace(tick=8),
+        1.0,
     )
     return _updates.Variational(weights, gradient, draw.mean, draw.rho, *moments, *sums, *rest)
 

@@ -51,7 +51,7 @@ def best_scale(outputs: Tensor, y: Tensor) -> tuple[float, float]:
         bounds=(-4, 4),
         options={"xatol": 1e-3},
     )
-    return math.exp(found.x), found.fun
+    return math.exp(found.x), float(found.fun)
 
 
 def score(predictor: Predictor, task: Task) -> dict[str, float]:

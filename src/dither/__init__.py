@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from dither._estimators import BayesianClassifier, BayesianRegressor
     from dither._laplace import laplace
-    from dither._methods import MAP, SGHMC, SGLD, BayesByBackprop
+    from dither._methods import IVON, MAP, SGHMC, SGLD, BayesByBackprop
     from dither._posterior import Posterior
     from dither._prediction import Classification, Regression
     from dither._training import fit
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from dither.loading import load
 
 __all__ = [
+    "IVON",
     "MAP",
     "SGHMC",
     "SGLD",
@@ -53,6 +54,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "IVON": "_methods",
     "MAP": "_methods",
     "SGHMC": "_methods",
     "SGLD": "_methods",

@@ -4,6 +4,7 @@ All the tensors of an update are dense and share the shape, strides, dtype and d
 A gradient of None stands for zero: the prior and the noise still act on a weight the batch did not use.
 """
 
+import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +14,8 @@ FLAT, NORMAL, LAPLACE, MIXTURE, GIVEN = range(5)
 
 # No step is longer than this many of a normal prior's standard deviations, which can shrink after tuning.
 LONGEST_STEP = 0.35
+# h + δ stays above this share of δ, which may fall while h is negative.
+LEAST_SHARE_OF_DECAY = 1e-3
 
 
 class PriorGradient(NamedTuple):
@@ -154,5 +157,38 @@ class Variational(NamedTuple):
     clip: float
     draws: int
     rates: AdamRates
+    noise: Noise
+    next_noise: Noise
+    most_rho: float = math.inf
+
+
+class OnlineNewton(NamedTuple):
+    """IVON. It treats `weights`, the sums and the noises as `Variational` does, and keeps ρ in step with h.
+
+    A weight's 1 - β2 is r/(1 + r·`caution`·z²), for r = `curvature_rate` and ĥ's relative variance z².
+    """
+
+    weights: Tensor
+    gradient: Tensor | None
+    mean: Tensor
+    rho: Tensor
+    first: Tensor
+    second: Tensor  # the mean of ĝ², which gives z²
+    curvature: Tensor  # h
+    mean_sum: Tensor | None
+    curvature_sum: Tensor | None  # of ĥ - h
+    prior: PriorGradient
+    prior_scale: float  # 1/λ
+    exact_kl: int  # the prior is normal, and so has a δ
+    clip: float
+    draws: int
+    lr: float
+    beta1: float
+    debias: float  # 1/(1 - β1^t)
+    square_rate: float
+    curvature_rate: float
+    caution: float
+    least_precision: float  # a floor under 1/σ²
+    clip_radius: float
     noise: Noise
     next_noise: Noise

@@ -9,6 +9,7 @@ _CHAIN = {"lr": 1e-3, "burn_in": 0, "thin": 1}
 METHODS = {
     "map": (dither.MAP, {"lr": 1e-2}),
     "bbb": (dither.BayesByBackprop, {"lr": 1e-2, "init_std": 0.01}),
+    "ivon": (dither.IVON, {"lr": 1.0}),
     "sgld": (dither.SGLD, _CHAIN | {"lr": 2e-2}),
     "sghmc": (dither.SGHMC, _CHAIN | {"lr": 5e-3, "friction": 0.25}),
 }

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from dither import _updates
 from dither._kernels._noise import noise_like
-from dither._kernels._softplus import log_softplus_slope, softplus
+from dither._kernels._softplus import inverse_softplus, log_softplus_slope, softplus
+
+_TINY = 1e-30
 
 
 def pull(prior: _updates.PriorGradient, weights: Tensor) -> Tensor:
@@ -102,6 +104,41 @@ def variational(update: _updates.Variational) -> None:
             _adam_move(by_mean / update.draws, update.mean_first, update.mean_second, update.rates)
         )
         update.rho.sub_(_adam_move(by_rho / update.draws, update.rho_first, update.rho_second, update.rates))
+        update.rho.clamp_(max=update.most_rho)
+    if update.next_noise.kind != _updates.FLAT:
+        draw(_updates.Draw(update.weights, update.mean, update.rho, update.next_noise))
+
+
+def online_newton(update: _updates.OnlineNewton) -> None:
+    gradient = torch.zeros_like(update.mean) if update.gradient is None else update.gradient
+    decay, prior_part = torch.zeros_like(update.mean), torch.zeros_like(update.mean)
+    if update.exact_kl:
+        decay += update.prior_scale * _precision(update.prior)
+        prior_part = update.clip * update.prior_scale * pull(update.prior, update.mean)
+    else:
+        gradient = drift(update, update.weights)
+    estimate = gradient * noise_like(update.weights, update.noise) / softplus(update.rho)
+    gradient, surprise = update.clip * gradient, update.clip * (estimate - update.curvature)
+    if update.mean_sum is not None and update.curvature_sum is not None:
+        gradient, surprise = update.mean_sum.add_(gradient), update.curvature_sum.add_(surprise)
+
+    if update.draws:
+        gradient, surprise = gradient / update.draws, surprise / update.draws
+        least = (_updates.LEAST_SHARE_OF_DECAY * decay).clamp(min=update.least_precision * update.prior_scale)
+        total = (update.curvature + decay).maximum(least + _TINY)
+        relative_variance = update.second / (update.prior_scale * total)
+        change = (
+            surprise
+            * update.curvature_rate
+            / (1 + update.curvature_rate * update.caution * relative_variance)
+        )
+        total = (total + change + change**2 / (2 * total)).maximum(least + _TINY)
+        update.curvature.copy_(total - decay)
+        update.rho.copy_(inverse_softplus((update.prior_scale / total).sqrt()))
+        update.first.lerp_(gradient, 1 - update.beta1)
+        update.second.lerp_(gradient**2, update.square_rate)
+        newton = (update.first * update.debias + prior_part) / total
+        update.mean.sub_(update.lr * newton.clamp(-update.clip_radius, update.clip_radius))
     if update.next_noise.kind != _updates.FLAT:
         draw(_updates.Draw(update.weights, update.mean, update.rho, update.next_noise))
 
@@ -124,4 +161,5 @@ RULES: dict[type, Callable[[Any], Tensor | None]] = {
     _updates.TunerProbe: change,
     _updates.Draw: draw,
     _updates.Variational: variational,
+    _updates.OnlineNewton: online_newton,
 }

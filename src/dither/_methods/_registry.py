@@ -4,13 +4,14 @@ import inspect
 
 from dither._methods._bayes_by_backprop import BayesByBackprop
 from dither._methods._hmc import HMC
+from dither._methods._ivon import IVON
 from dither._methods._map import MAP
 from dither._methods._sghmc import SGHMC
 from dither._methods._sgld import SGLD
 from dither._optim import PosteriorOptimizer
 
 METHODS: dict[str, type[PosteriorOptimizer]] = {
-    kind.traits.name: kind for kind in (SGHMC, SGLD, BayesByBackprop, MAP, HMC)
+    kind.traits.name: kind for kind in (SGHMC, SGLD, BayesByBackprop, IVON, MAP, HMC)
 }
 
 

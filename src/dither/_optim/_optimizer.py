@@ -30,6 +30,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
 
     traits: ClassVar[Traits]
     compiles = False  # whether its method can take a `block` of steps in the compiled loop
+    rate_unit = 1.0  # its `lr`, for steps as long as Adam's at an `lr` of 1
     # GradScaler then calls step() even when it overflowed, and leaves the unscaling to us.
     _step_supports_amp_scaling = True
 

@@ -76,7 +76,7 @@ def fit(
             dict of arguments.
         likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`.
         sample_weight: How often each row counts: 2 is twice, and 0 leaves it out.
-        method: "sghmc", "sgld", "bbb", "map", or "hmc" for an exact answer to a small problem.
+        method: "sghmc", "sgld", "bbb", "ivon", "map", or "hmc" for an exact answer to a small problem.
         epochs: Passes over the data, for each chain.
         batch_size: The most rows in a batch.
         chains: Runs from different starts, pooled into one posterior. With "map", a deep ensemble.
@@ -94,7 +94,7 @@ def fit(
             same call with all the data, and each gets the whole posterior.
         progress: Show a bar on standard error.
         seed: Decides all that is random. By default it comes from torch's generator.
-        **options: The optimizer's own keywords, and `draws_per_step` for "bbb".
+        **options: The optimizer's own keywords, and `draws_per_step` for "bbb" and "ivon".
     """
     with processes_for(distributed, options.get("family")) as processes:
         if not isinstance(model, nn.Module):

@@ -119,7 +119,7 @@ def make_plan(
         _plan_thinning(options, traits, min((*early_ends, epochs * batches)), epochs * batches)
     else:
         rate = min(1e-2 if weights < _SMALL_MODEL else 1e-3, _STEP_IN_PRIOR_STDS * (prior_std or math.inf))
-        options.setdefault("lr", Cosine(rate, epochs * batches))
+        options.setdefault("lr", Cosine(rate * METHODS[method].rate_unit, epochs * batches))
         if prior_std and "init_std" in keywords_of(method):
             options.setdefault("init_std", prior_std * _FIRST_STD_IN_PRIOR_STDS)
     return Plan(

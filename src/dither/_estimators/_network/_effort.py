@@ -88,7 +88,7 @@ def run_settings(
         "params": groups,
     }
     if not traits.is_sampler:
-        return settings | {"lr": Cosine(1e-2, epochs * batches)}
+        return settings | {"lr": Cosine(1e-2 * METHODS[method].rate_unit, epochs * batches)}
     draws = _DRAWS if weights <= _LARGE_NETWORK else _DRAWS_OF_A_LARGE_NETWORK
     burn_in = int((_BURN_IN if whole else _BURN_IN_WITH_BATCHES) * epochs * batches)
     if "friction" in keywords_of(method):

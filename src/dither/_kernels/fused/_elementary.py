@@ -82,6 +82,22 @@ def _log1p_ratio_for(x: Any) -> Any:
     return single if x == types.float32 else log1p_ratio
 
 
+def rho_of(std: Any) -> Any:
+    """The inverse of softplus."""
+    return std + math.log(-math.expm1(-std))
+
+
+@overload(rho_of, jit_options={**OPTIONS, "forceinline": True})
+def _rho_of_for(std: Any) -> Any:
+    def single(std: Any) -> Any:
+        # A series where 1 - exp(-σ) would cancel.
+        is_small = std < f32(0.25)
+        rest = std * (HALF + std * f32(1 / 24)) if is_small else std
+        return rest + log32(std if is_small else ONE - exp_of_size(std, -ONE, ZERO))
+
+    return single if std == types.float32 else rho_of
+
+
 @helper
 def softplus_parts(rho: Any) -> Any:
     """σ and sigmoid(ρ)/σ. The second is one ratio, so it stays right where both underflow."""

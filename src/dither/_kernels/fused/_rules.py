@@ -13,10 +13,19 @@ from numba import carray, float32, int32, uint32
 
 from dither import _updates
 from dither._kernels.fused._compile import helper, reduction
-from dither._kernels.fused._elementary import HALF, ONE, TINY, ZERO, exp_of_size, flushed, softplus_parts
+from dither._kernels.fused._elementary import (
+    HALF,
+    ONE,
+    TINY,
+    ZERO,
+    exp_of_size,
+    flushed,
+    rho_of,
+    softplus_parts,
+)
 from dither._kernels.fused._intrinsics import interleave_loops_above, pointer_like, use_widest_vectors
 from dither._kernels.fused._philox import BLOCK, fill_noise
-from dither._updates import FLAT, GIVEN, LAPLACE, LONGEST_STEP, MIXTURE, NORMAL
+from dither._updates import FLAT, GIVEN, LAPLACE, LEAST_SHARE_OF_DECAY, LONGEST_STEP, MIXTURE, NORMAL
 
 WORKSPACE_BLOCKS = 7
 # While σ/|μ| is above this, w - μ gives ε to within 2e-5 even in float32.
@@ -57,6 +66,12 @@ def _noise(name: Any, start: int, count: int, scratch: Any) -> Any:
 @helper
 def _noise_name(update: Any) -> Any:
     return update.noise_kind, update.noise_key, update.noise_tensor, update.noise_tick, update.noise_values
+
+
+@helper
+def _next_noise_name(update: Any) -> Any:
+    name = update.next_noise_kind, update.next_noise_key, update.next_noise_tensor, update.next_noise_tick
+    return (*name, update.next_noise_values)
 
 
 @helper
@@ -335,18 +350,80 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         _block(update.rho_first, start, count, scratch),
         _block(update.rho_second, start, count, scratch),
     )
+    most = weights.dtype.type(update.most_rho)
     if update.next_noise_kind == FLAT:
         for i in range(count):
             move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)
-            rho[i] -= move
+            moved = rho[i] - move
+            rho[i] = most if moved > most else moved
         return 0.0
-    name = update.next_noise_kind, update.next_noise_key, update.next_noise_tensor, update.next_noise_tick
-    epsilon = _noise((*name, update.next_noise_values), start, count, scratch)
+    epsilon = _noise(_next_noise_name(update), start, count, scratch)
     for i in range(count):
         move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)
         moved = rho[i] - move
+        moved = most if moved > most else moved
         rho[i], weights[i] = moved, mean[i] + softplus_parts(moved)[0] * epsilon[i]
     interleave_loops_above()
+    return 0.0
+
+
+def online_newton(row: Any, start: int, count: int, scratch: Any) -> float:
+    use_widest_vectors()
+    update = carray(row, 1)[0]
+    weights = _block(update.weights, start, count, scratch)
+    mean, rho = _block(update.mean, start, count, scratch), _block(update.rho, start, count, scratch)
+    curvature, real = _block(update.curvature, start, count, scratch), weights.dtype.type
+    gradient = _gradient(update.gradient, start, count, scratch)
+    drift = _drift(_prior(update), mean if update.exact_kl else weights, gradient, start, count, scratch)
+    scale, clip = real(update.prior_scale), real(update.clip)
+
+    # The drift is parted into ĝ, which stays in its place, and a normal prior's δ·m.
+    prior_part, decay, surprise = _workspace(scratch, 4), _workspace(scratch, 5), _workspace(scratch, 6)
+    for i in range(count):
+        prior_part[i], decay[i] = ZERO, ZERO
+    if update.exact_kl:
+        if update.prior_values:
+            precision = _block(update.prior_values, start, count, scratch)
+            for i in range(count):
+                decay[i] = scale * precision[i]
+        else:
+            for i in range(count):
+                decay[i] = scale * real(update.prior_strength)
+        for i in range(count):
+            prior_part[i], drift[i] = clip * (drift[i] - gradient[i]), gradient[i]
+    epsilon = _noise(_noise_name(update), start, count, scratch)
+    for i in range(count):
+        surprise[i] = drift[i] * epsilon[i] / softplus_parts(rho[i])[0] - curvature[i]
+    gradients = _summed(update.mean_sum, drift, update.clip, start, count, scratch)
+    surprises = _summed(update.curvature_sum, surprise, update.clip, start, count, scratch)
+
+    if update.draws:
+        first, second = (
+            _block(update.first, start, count, scratch),
+            _block(update.second, start, count, scratch),
+        )
+        share = real(1 / update.draws if update.mean_sum else update.clip)
+        rate, caution = (
+            real(update.curvature_rate),
+            real(update.curvature_rate * update.caution / update.prior_scale),
+        )
+        floor, radius = real(update.least_precision * update.prior_scale), real(update.clip_radius)
+        gain, square_rate = real(1 - update.beta1), real(update.square_rate)
+        lr, debias = real(update.lr), real(update.debias)
+        for i in range(count):
+            least = max(real(LEAST_SHARE_OF_DECAY) * decay[i], floor) + TINY
+            total = max(curvature[i] + decay[i], least)
+            relative = rate * share * surprises[i] / (total + caution * second[i])
+            total = max(total * (ONE + relative * (ONE + HALF * relative)), least)
+            curvature[i], rho[i] = total - decay[i], rho_of(math.sqrt(scale / total))
+            own = share * gradients[i]
+            first[i] += gain * (own - first[i]) + TINY
+            second[i] += square_rate * (own * own - second[i]) + TINY
+            mean[i] -= lr * min(max((first[i] * debias + prior_part[i]) / total, -radius), radius)
+    if update.next_noise_kind != FLAT:
+        epsilon = _noise(_next_noise_name(update), start, count, scratch)
+        for i in range(count):
+            weights[i] = mean[i] + softplus_parts(rho[i])[0] * epsilon[i]
     return 0.0
 
 
@@ -359,4 +436,5 @@ RULES: dict[type, Any] = {
     _updates.TunerProbe: change,
     _updates.Draw: draw,
     _updates.Variational: variational,
+    _updates.OnlineNewton: online_newton,
 }

@@ -10,6 +10,7 @@ from dither._methods._adaptation._descent import (
     slow_the_noise,
 )
 from dither._methods._adaptation._recovery import Recovery
+from dither._methods._adaptation._spread_cap import SpreadCap
 from dither._methods._adaptation._thermometer import Thermometer
 from dither._methods._adaptation._trace import Trace
 from dither._methods._adaptation._tuner import PACES, Tuner, one_thread

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dither._methods import METHODS
+from dither._methods import METHODS, keywords_of
 from dither._model import NotDense, set_training_mode
 from dither._optim import held_at_zero
 from dither._training import checked_layers
@@ -25,7 +25,7 @@ _ADAM_RATE, _ROWS_AT_FULL_RATE = 3e-3, 1000
 
 
 class Learner:
-    """For MAP and Bayes by Backprop. It owns the module, and sees only scaled contexts and rewards."""
+    """For a point or a density. It owns the module, and sees only scaled contexts and rewards."""
 
     def __init__(
         self,
@@ -120,7 +120,9 @@ class Learner:
         return vars(self)
 
     def _optimizer_options(self) -> dict[str, Any]:
-        return self._settings.options
+        # The spread of the weights that the data leaves free is what explores.
+        uncapped = {"max_std_ratio": None} if "max_std_ratio" in keywords_of(self._settings.method) else {}
+        return self._settings.options | uncapped
 
     def _probe(self) -> np.ndarray:
         """Looks at the new rows before a round, and returns their residuals."""
@@ -134,7 +136,8 @@ class Learner:
 
     def _round(self, residuals: np.ndarray, counts: np.ndarray) -> None:
         # At a constant rate Adam's own jitter would never shrink.
-        self._take_steps(self._settings.lr or _ADAM_RATE / math.sqrt(1 + counts.sum() / _ROWS_AT_FULL_RATE))
+        usual = self._optimizer.rate_unit * _ADAM_RATE / math.sqrt(1 + counts.sum() / _ROWS_AT_FULL_RATE)
+        self._take_steps(self._settings.lr or usual)
 
     def _take_steps(self, lr: float) -> None:
         optimizer, steps, size = self._optimizer, self._settings.steps, self._settings.batch_size
