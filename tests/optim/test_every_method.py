@@ -190,7 +190,7 @@ def test_updates_below_the_resolution_of_bfloat16_add_up(method):
     results = []
     for dtype in torch.float32, torch.bfloat16:
         model = Vector(torch.ones(64, dtype=dtype))
-        optimizer = build(method, model, lr=1e-4, prior=priors.Flat())
+        optimizer = build(method, model, lr=1e-4 * METHODS[method][0].rate_unit, prior=priors.Flat())
         train(optimizer, lambda model=model: model().sum(), 100)
         results.append(model.state_dict()["weight"].bfloat16())
     assert (results[0] < 1).any()

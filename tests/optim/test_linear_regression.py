@@ -112,6 +112,35 @@ def test_bbb_finds_the_exact_mean_and_the_mean_field_variances(rows, batch_size,
         assert (standard_error < 0.02).all(), "too noisy to tell a wrong posterior from the right one"
 
 
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "options"),
+    [
+        (100, 10, {}),
+        (100, None, {}),
+        (1000, 100, {"init_curvature": 1e4}),
+        (100_000, None, {}),
+        (100, 50, {"init_curvature": 0.5, "beta2": 0.997, "clip_radius": math.inf}),
+        (100, 50, {"prior": torch.distributions.Normal(0.0, 0.25)}),
+    ],
+)
+def test_ivon_finds_the_exact_mean_and_the_mean_field_variances(rows, batch_size, options):
+    problem = Regression(rows, noise_std=math.sqrt(rows) / 5, prior_std=0.25)
+    copies, steps = 64, 4000
+    model = Vector(torch.zeros(copies, 2))
+    options = {"prior": problem.prior, "lr": schedules.Cosine(0.1, steps)} | options
+    train(
+        optimizer := build("ivon", model, num_data=rows, **options),
+        lambda: problem.nll(model(), batch_size),
+        steps,
+    )
+
+    posterior, std = optimizer.posterior(), problem.precision.diag() ** -0.5
+    for error in (posterior.mean["weight"] - problem.mean) / std, (posterior.std["weight"] / std).log():
+        standard_error = error.std(0) / math.sqrt(copies)
+        assert (error.mean(0).abs() < SIGMAS * standard_error).all()
+        assert (standard_error < 0.02).all(), "too noisy to tell a wrong posterior from the right one"
+
+
 @FRICTIONS
 @pytest.mark.parametrize(("rows", "temperature"), [(100, 1.0), (100, 0.25), (3000, 1.0), (100_000, 1.0)])
 def test_samplers_have_the_stationary_covariance_of_their_discrete_chain(rows, temperature, friction):

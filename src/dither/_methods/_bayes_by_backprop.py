@@ -30,7 +30,7 @@ class BayesByBackprop(MeanFieldOptimizer):
     Args:
         init_std: The starting σ.
         max_std_ratio: Caps each σ at this many times its tensor's root mean square, which departs from the
-            plain bound. None is no cap. "auto" is 1 for a network under the default prior, and else None.
+            plain bound. By default 1 for a network under the default prior, and otherwise `math.inf`.
         kl: "sampled" works with any prior, "exact" needs a normal one, and "auto" is exact where it can be.
         kl_weight: k, a number or a schedule. Only 1 gives the Bayesian posterior.
         family: The shape of ε: "normal", "laplace" or a scalar torch distribution, which is standardised.
@@ -53,7 +53,7 @@ class BayesByBackprop(MeanFieldOptimizer):
         params: Any = None,
         start: Any = None,
         init_std: float = 0.01,
-        max_std_ratio: float | str | None = "auto",
+        max_std_ratio: float | None = None,
         kl: str = "auto",
         kl_weight: float | Schedule = 1.0,
         family: str | distributions.Distribution = "normal",

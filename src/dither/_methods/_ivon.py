@@ -14,8 +14,10 @@ from dither._optim import Offsets, ParameterStep, Schedule, Stepper
 from dither._traits import Traits
 
 _FIRST_STD, _CLIP_RADIUS = 0.01, 0.01
-# After t steps, h averages over about the last (t + delay)/memory of them.
-_MEMORY, _DELAY = 4, 40
+# After t steps, h averages over about the last (t + delay)/memory of them. With less delay σ grows before a
+# network has learned anything, and it never does.
+_MEMORY, _DELAY = 8, 1600
+_RATE_UNIT = 30.0
 # The rule's last term raises h by (1 - β2)/2 times the relative variance of ĥ. That is held under this.
 _MOST_BIAS = 0.1
 _SLOWEST_SQUARES = 0.01
@@ -36,7 +38,7 @@ class IVON(MeanFieldOptimizer):
         init_curvature: The starting h. By default each tensor's comes from its first gradient.
         beta1: The momentum.
         beta2: By default each weight's is as low as the noise in its ĥ allows, and rises through the run.
-        clip_radius: The longest Newton step of one weight, or None for no limit.
+        clip_radius: The longest Newton step of one weight, or `math.inf`.
         max_std_ratio: As in `BayesByBackprop`. It is a floor under h.
         kl_weight: k, a positive number or a schedule. Only 1 gives the Bayesian posterior.
 
@@ -44,7 +46,7 @@ class IVON(MeanFieldOptimizer):
     """
 
     traits = Traits("ivon", "IVON", "density")
-    rate_unit = 1 / _CLIP_RADIUS
+    rate_unit = _RATE_UNIT
 
     def __init__(
         self,
@@ -61,8 +63,8 @@ class IVON(MeanFieldOptimizer):
         init_curvature: float | None = None,
         beta1: float = 0.9,
         beta2: float | None = None,
-        clip_radius: float | None = _CLIP_RADIUS,
-        max_std_ratio: float | str | None = "auto",
+        clip_radius: float = _CLIP_RADIUS,
+        max_std_ratio: float | None = None,
         kl_weight: float | Schedule = 1.0,
         fused: bool = True,
     ) -> None:
@@ -70,8 +72,8 @@ class IVON(MeanFieldOptimizer):
             "lr": lr,
             "beta1": _checks.number("beta1", beta1, at_least=0, below=1),
             "beta2": None if beta2 is None else _checks.number("beta2", beta2, at_least=0, at_most=1),
-            "clip_radius": None
-            if clip_radius is None
+            "clip_radius": math.inf
+            if clip_radius == math.inf
             else _checks.number("clip_radius", clip_radius, above=0),
         }
         super().__init__(
@@ -95,7 +97,9 @@ class IVON(MeanFieldOptimizer):
 class _OnlineNewton(MeanFieldFit):
     def __init__(self, stepper: Stepper, *, init_curvature: float | None, **shared: Any) -> None:
         super().__init__(stepper, init_std=_FIRST_STD, kl="auto", family="normal", **shared)
-        self._first = init_curvature and _checks.number("init_curvature", init_curvature, above=0)
+        self._first = (
+            None if init_curvature is None else _checks.number("init_curvature", init_curvature, above=0)
+        )
 
     def current_kl_weight(self) -> float:
         return _checks.number("kl_weight", super().current_kl_weight(), above=0)
@@ -131,7 +135,7 @@ class _OnlineNewton(MeanFieldFit):
             part.param.buffer("curvature", (size or max(sizes) or 1.0) / _CLIP_RADIUS)
 
     def point_options(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {"lr": group["lr"] * _CLIP_RADIUS, "betas": (group["beta1"], 0.999), "eps": 1e-8}
+        return {"lr": group["lr"] / _RATE_UNIT, "betas": (group["beta1"], 0.999), "eps": 1e-8}
 
     def update(
         self, part: ParameterStep, prior_scale: float, clip: float, draws: int, offsets: Offsets
@@ -163,6 +167,6 @@ class _OnlineNewton(MeanFieldFit):
             curvature_rate=_MEMORY / (step + _DELAY) if is_adaptive else 1 - group["beta2"],
             caution=is_adaptive / (2 * _MOST_BIAS),
             least_precision=state.get("max_std", math.inf) ** -2,
-            clip_radius=group["clip_radius"] or math.inf,
+            clip_radius=group["clip_radius"],
             **self.noises(part, offsets),
         )

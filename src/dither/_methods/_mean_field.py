@@ -41,6 +41,7 @@ _STEPS_BETWEEN_SCALE_FITS = 20
 _STEPS_BEFORE_SCALE_FITS = 500
 # A reading divides the gradient by the KL weight, and must stay within float32.
 _LEAST_KL_WEIGHT_READ = 1e-12
+_NEAR_THE_CAP = 0.9
 
 
 class Objective(NamedTuple):
@@ -115,7 +116,7 @@ class MeanFieldFit(Method):
         stepper: Stepper,
         *,
         init_std: float,
-        max_std_ratio: Any,
+        max_std_ratio: float | None,
         kl: str,
         kl_weight: float | Schedule,
         family: Any,
@@ -216,6 +217,9 @@ class MeanFieldFit(Method):
                     strongest_signal=float(param.whole(signal).max()),
                     kl_a_weight=param.total(self._kl_of(param)) / param.size,
                 )
+            if "max_std" in state:
+                at_cap = softplus(state["rho"]) > _NEAR_THE_CAP * state["max_std"]
+                tensors.setdefault(param.label, {})["capped"] = param.total(float(at_cap.sum())) / param.size
         return super().evidence() | {"tensors": tensors}
 
     def current_kl_weight(self) -> float:
@@ -378,4 +382,4 @@ class MeanFieldFit(Method):
         super().load(own)
         self._accumulated = own["accumulated"]
         self._trace.load(own["trace"])
-        self._cap.ratio = own.get("max_std_ratio")  # version 0.1.0 had no cap
+        self._cap.ratio = own.get("max_std_ratio", math.inf)  # version 0.1.0 had no cap

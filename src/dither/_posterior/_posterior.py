@@ -297,6 +297,7 @@ class Posterior:
         shown += [
             f"{name}={settings[name]}" for name in ("temperature", "kl_weight") if settings.get(name, 1) != 1
         ]
+        shown += [f"max_std_ratio={settings['max_std_ratio']}"] if "max_std_ratio" in settings else []
         if self._parts.likelihood is not None:
             shown.append(f"likelihood={type(self._parts.likelihood).__name__}")
         if "calibration" in settings:

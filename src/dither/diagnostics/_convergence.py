@@ -175,7 +175,11 @@ def variational(tensors: Tensors, *, is_small: bool, saw_data: bool) -> Iterator
             f"The fit is too short to tell whether it has converged. {remedy}",
             spoils_predictions=not saw_data,
         )
-    if moving := outside(tensors, "balance", *_BALANCED):
+    # A σ that is held at its cap stays short of its balance.
+    free = {
+        name: row for name, row in tensors.items() if not (row.get("capped") and row.get("balance", 1) < 1)
+    }
+    if moving := outside(free, "balance", *_BALANCED):
         if min(moving.values()) < 1:
             trend, remedy = "growing", advice(f"{_LONGER}, or raise lr or init_std.")
         else:

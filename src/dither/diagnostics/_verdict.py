@@ -70,6 +70,11 @@ def _target(traits: Traits, settings: dict[str, Any], evidence: list[dict[str, A
     for name in ("temperature", "kl_weight"):
         if settings.get(name, 1) != 1:
             yield Finding(f"{name} is {settings[name]}. Only 1 gives the Bayesian posterior.")
+    if ratio := settings.get("max_std_ratio"):
+        yield Finding(
+            f"Each σ is capped at {ratio:g} times its tensor's root mean square. max_std_ratio=math.inf "
+            "gives the plain evidence bound."
+        )
 
 
 def _measures(evidence: list[dict[str, Any]], assessment: dict[str, Any]) -> dict[str, Any]:

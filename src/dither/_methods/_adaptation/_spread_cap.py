@@ -6,7 +6,6 @@ drown their layer in noise, so a network predicts worse the longer it trains.
 
 import math
 import sys
-from typing import Any
 
 from dither import _checks, _updates, priors
 from dither._kernels import run
@@ -18,9 +17,8 @@ _STEPS_BETWEEN_MEASUREMENTS = 100
 class SpreadCap:
     """It leaves each tensor's cap in its state, as "max_std", for the rule to apply."""
 
-    def __init__(self, ratio: Any, *, least: float) -> None:
-        is_number = not (ratio is None or (isinstance(ratio, str) and ratio == "auto"))
-        self.ratio = _checks.number("max_std_ratio", ratio, above=0) if is_number else ratio
+    def __init__(self, ratio: float | None, *, least: float) -> None:
+        self.ratio = ratio if ratio in (None, math.inf) else _checks.number("max_std_ratio", ratio, above=0)
         self._least = least  # for weights that start at zero
         self.default_prior = priors.Normal()
 
@@ -35,19 +33,15 @@ class SpreadCap:
         capped = self._capped(params)
         squares = totals(capped, run([_updates.SumOfSquares(param.state["mean"]) for param in capped]))
         for param, own in zip(capped, squares, strict=True):
-            param.state["max_std"] = max(self._number * math.sqrt(own / param.size), self._least)
+            param.state["max_std"] = max((self.ratio or 1.0) * math.sqrt(own / param.size), self._least)
 
     def settings(self, params: list[ParameterState]) -> dict[str, float]:
-        return {"max_std_ratio": self._number} if self._capped(params) else {}
-
-    @property
-    def _number(self) -> float:
-        return 1.0 if self.ratio == "auto" else self.ratio
+        return {"max_std_ratio": self.ratio or 1.0} if self._capped(params) else {}
 
     def _capped(self, params: list[ParameterState]) -> list[ParameterState]:
         """A prior that was asked for is followed exactly, and so is any on a single layer."""
-        if self.ratio == "auto":
+        if self.ratio is None:
             params = [param for param in params if param.prior.source is self.default_prior]
-        if self.ratio is None or (self.ratio == "auto" and sum(param.is_matrix for param in params) < 2):
+        if self.ratio == math.inf or (self.ratio is None and sum(param.is_matrix for param in params) < 2):
             return []
         return [param for param in params if param.size]

@@ -121,7 +121,9 @@ class Learner:
 
     def _optimizer_options(self) -> dict[str, Any]:
         # The spread of the weights that the data leaves free is what explores.
-        uncapped = {"max_std_ratio": None} if "max_std_ratio" in keywords_of(self._settings.method) else {}
+        uncapped = (
+            {"max_std_ratio": math.inf} if "max_std_ratio" in keywords_of(self._settings.method) else {}
+        )
         return self._settings.options | uncapped
 
     def _probe(self) -> np.ndarray:
