@@ -125,7 +125,9 @@ class Rivals:
         noise = best_scale(outputs_of(model, task.held_out[0])[None], task.held_out[1])[0]
         options = {"likelihood": "regression", "sigma_noise": noise} if is_regression else {}
         fitted = laplace.Laplace(
-            nn.Sequential(copy.deepcopy(head)), **{"likelihood": "classification"} | options
+            nn.Sequential(copy.deepcopy(head)),
+            last_layer_name="0",
+            **{"likelihood": "classification"} | options,
         )
         rows = torch.utils.data.TensorDataset(x, y if is_regression else y.flatten())
         fitted.fit(torch.utils.data.DataLoader(rows, task.batch_size * y[0].numel()))
@@ -133,7 +135,11 @@ class Rivals:
 
         def outputs(x: Tensor) -> Tensor:
             own = features(x)
-            parts = [fitted(batch) for batch in own.flatten(0, -2).split(32)]
+            # The probit takes over ten minutes with many classes.
+            how = (
+                {"pred_type": "nn", "link_approx": "mc", "n_samples": DRAWS} if head.out_features > 10 else {}
+            )
+            parts = [fitted(batch, **how) for batch in own.flatten(0, -2).split(4096 if how else 32)]
             if not is_regression:
                 return torch.cat(parts).clamp(min=1e-30).log().view(1, *own.shape[:-1], -1)
             means, variances = (torch.cat(one).view(-1, 1) for one in zip(*parts, strict=True))

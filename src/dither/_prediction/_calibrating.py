@@ -1,5 +1,6 @@
 """Finds the calibration that held-out rows ask for."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from dither import _checks
 from dither._prediction._calibration import TUNING_STRIDE, Calibration, Tuning
-from dither._prediction._classification import Classification, each_class
+from dither._prediction._classification import Classification
 from dither._prediction._mixture import NARROWEST
 from dither._prediction._regression import Regression
 from dither.errors import InputError
@@ -20,12 +21,13 @@ from dither.likelihoods import Categorical
 # Familiar rows hardly tell ignorance from noise, so left free they could erase the one for the other.
 LEAST_SPREAD = 0.25
 _WIDEST_LOG = 30.0
-_MOST_OUTPUTS = 2**24  # to tune on. Two numbers need no more
+_MOST_OUTPUTS = 2**23  # to tune on. Two numbers need no more
+_CACHED_OUTPUTS = 2**19
 
 
 def find_calibration(batches: Iterator[tuple[Any, Tensor]]) -> Calibration:
     """From pairs of an uncalibrated prediction and its targets, best in a random order."""
-    parts = itertools.starmap(_held_out, batches)
+    parts = (part for batch in batches for part in _held_out(*batch))
     kept, size = [], 0
     while size < _MOST_OUTPUTS and (part := next(parts, None)) is not None:
         kept.append(part)
@@ -61,38 +63,52 @@ def _tuned(parts: "list[_Classes | _Numbers]", columns: int) -> Tuning:
 
     bounds = [(math.log(LEAST_SPREAD), _WIDEST_LOG)] * columns + [(-_WIDEST_LOG, _WIDEST_LOG)] * columns
     found = optimize.minimize(
-        loss_and_gradient, np.zeros(2 * columns), jac=True, bounds=bounds, options={"ftol": 1e-7}
+        loss_and_gradient, np.zeros(2 * columns), jac=True, bounds=bounds, options={"ftol": 1e-6}
     )
     spread, scale = torch.from_numpy(found.x).exp().view(2, -1)
     return Tuning(spread.clone(), scale.clone())
 
 
-def _held_out(prediction: Any, y: Tensor) -> "_Classes | _Numbers":
+def _held_out(prediction: Any, y: Tensor) -> "list[_Classes | _Numbers]":
     if not (prediction.outputs < math.inf).all():
         raise InputError("Some predictions for held_out are not finite, so they cannot be calibrated.")
     if isinstance(prediction, Regression):
-        return _Numbers(prediction._mixture, prediction._targets(y))
+        return [_Numbers(prediction._mixture, prediction._targets(y))]
     if not isinstance(prediction, Classification):
         raise InputError("calibrate() needs a likelihood with a distribution(), and this one has only nll().")
-    logits = each_class(prediction._logits, prediction._binary)
+    logits = prediction._logits
+    logits = torch.stack([torch.zeros_like(logits), logits], -1) if prediction._binary else logits
     labels = Categorical._labels(_checks.tensor("y", y), logits.shape[1:]).to(logits.device)
-    return _Classes(prediction._logits, prediction._binary, prediction.draw_weights, labels)
+    step = max(_CACHED_OUTPUTS // logits[:, 0].numel(), 1)
+    pairs = zip(logits.split(step, 1), labels.split(step), strict=True)
+    return [_Classes(some, prediction.draw_weights, own) for some, own in pairs]
 
 
 class _Classes:
+    """`Tuning.logits`, with all that does not depend on the tuning done once."""
+
     columns = 1
 
-    def __init__(self, logits: Tensor, binary: bool, shares: Tensor, labels: Tensor) -> None:
-        self._logits, self._binary, self._shares, self._labels = logits, binary, shares, labels
+    def __init__(self, logits: Tensor, shares: Tensor, labels: Tensor) -> None:
+        self._logits, self._shares, self._labels = logits, shares, labels
         self.rows, self.size = len(labels), logits.numel()
 
     def take(self, rows: Tensor) -> "_Classes":
-        return _Classes(self._logits[:, rows], self._binary, self._shares, self._labels[rows])
+        return _Classes(self._logits[:, rows], self._shares, self._labels[rows])
+
+    @functools.cached_property
+    def _terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """With the classes on axis 1, where sums over them vectorise."""
+        logits = self._logits[:, self._labels >= 0].transpose(1, 2).contiguous()
+        ruled_out, logits = torch.where(logits.isinf().any(0), -math.inf, 0), logits.nan_to_num(neginf=0.0)
+        mean = torch.tensordot(self._shares, logits, dims=1)
+        return mean, logits.sub_(mean), ruled_out, self._labels[self._labels >= 0].expand(len(logits), 1, -1)
 
     def scores(self, tuning: Tuning) -> Tensor:
-        classes = each_class(tuning.logits(self._logits, self._shares), self._binary).log_softmax(-1)
-        index = self._labels.clamp(min=0).expand(classes.shape[:-1])[..., None]
-        own = classes.gather(-1, index)[..., 0][:, self._labels >= 0]
+        mean, deviations, ruled_out, labels = self._terms
+        spread, scale = (one.to(mean) for one in tuning)
+        logits = torch.addcmul(mean / scale + ruled_out, deviations, spread / scale)
+        own = logits.log_softmax(1).gather(1, labels)[:, 0]
         return (own + self._shares.log()[:, None]).logsumexp(0).cpu().double()
 
     def nll(self, tuning: Tuning) -> Tensor:
