@@ -19,6 +19,7 @@ nav:
       - mnist.md
   - Using a posterior:
       - predictions.md
+      - calibration.md
       - plots.md
       - pruning.md
       - export.md
@@ -29,6 +30,7 @@ nav:
       - command-line.md
       - reading.md
   - Larger models:
+      - laplace.md
       - pretrained.md
       - stacks.md
       - distributed.md

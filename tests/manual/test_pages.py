@@ -106,6 +106,17 @@ def test_fit():
     assert accuracy(names["both"], later) > 0.9
 
 
+def test_laplace():
+    names = classification()
+    assert run("laplace", names | {"held_out": classification()["data"]})["p"].epistemic.min() > 0
+
+
+def test_calibration():
+    names = classification()
+    names = run("calibration", names | {"posterior": fitted(names), "held_out": classification()["data"]})
+    assert names["sets"].shape == (5, 2) and names["sets"].any(1).all()
+
+
 def test_tuning():
     assert isinstance(run("tuning", classification())["optimizer"], dither.SGHMC)
 

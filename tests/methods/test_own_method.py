@@ -1,4 +1,4 @@
-"""A new method with a new kind of distribution is one file, with no change anywhere else."""
+"""A new method with a new kind of distribution is one file, and an entry in the registry."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,11 @@ import torch
 from torch import nn
 
 import dither
-from dither._methods._registry import METHODS
-from dither._optim._adam import adam_update
-from dither._optim._method import Method, copies
-from dither._optim._optimizer import PosteriorOptimizer
-from dither._posterior._distributions._distribution import WeightDistribution
+from dither._methods import METHODS
+from dither._optim import Method, PosteriorOptimizer, adam_update, copies
+from dither._posterior import WeightDistribution
 from dither._traits import Traits
+from dither.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -84,3 +83,14 @@ def test_it_fits_predicts_is_diagnosed_and_is_saved(compiled, monkeypatch, tmp_p
     loaded = dither.load(tmp_path / "file", nn.Linear(2, 1))
     assert torch.equal(loaded.predict(x).log_prob(y), posterior.predict(x).log_prob(y))
     assert loaded.diagnose().ok
+
+
+def test_it_gets_the_shared_keywords_and_is_refused_what_it_cannot_do(monkeypatch):
+    monkeypatch.setitem(METHODS, "boxed", Boxed)
+    arguments = nn.Linear(2, 1), (torch.randn(20, 2), torch.randn(20))
+    options = {"likelihood": "gaussian", "method": "boxed", "epochs": 2, "progress": False}
+    assert dither.fit(*arguments, **options, max_grad_norm=3.0).settings["max_grad_norm"] == 3
+    with pytest.raises(InputError, match="does not learn"):
+        dither.fit(*arguments, **options, prior=dither.priors.Hierarchical())
+    with pytest.raises(InputError, match="cannot act"):
+        dither.ThompsonAgent(2, 2, method="boxed")

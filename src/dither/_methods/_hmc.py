@@ -53,6 +53,7 @@ class HMC(PosteriorOptimizer):
     """
 
     traits = Traits("hmc", "HMC", "draws", needs_loss=True)
+    learns_scales = True
     method: "_Hamiltonian"
 
     def __init__(

@@ -53,7 +53,7 @@ class Objective(NamedTuple):
 
 
 class MeanFieldOptimizer(PosteriorOptimizer):
-    compiles = True
+    compiles = learns_scales = True
     method: "MeanFieldFit"
 
     @property

@@ -20,4 +20,8 @@ def minibatch_methods() -> list[str]:
 
 
 def keywords_of(method: str) -> set[str]:
-    return set(inspect.signature(METHODS[method]).parameters) - {"model"}
+    """`**shared` stands for those that every optimizer takes."""
+    own = list(inspect.signature(METHODS[method]).parameters.values())
+    if own[-1].kind is inspect.Parameter.VAR_KEYWORD:
+        own += inspect.signature(PosteriorOptimizer).parameters.values()
+    return {one.name for one in own if one.kind is one.KEYWORD_ONLY}

@@ -13,7 +13,7 @@ from dither.errors import InputError
 
 
 class Sampler(PosteriorOptimizer):
-    compiles = True
+    compiles = learns_scales = True
     method: Langevin
 
     def __init__(self, model: nn.Module, *, lr: float | Schedule | None, pace: str, **options: Any) -> None:

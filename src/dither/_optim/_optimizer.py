@@ -30,6 +30,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
 
     traits: ClassVar[Traits]
     compiles = False  # whether its method can take a `block` of steps in the compiled loop
+    learns_scales = False  # whether its method moves those of a Hierarchical prior
     rate_unit = 1.0  # its `lr`, for steps as long as Adam's at an `lr` of 1
     # GradScaler then calls step() even when it overflowed, and leaves the unscaling to us.
     _step_supports_amp_scaling = True
@@ -56,7 +57,7 @@ class PosteriorOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} takes the module itself, not its parameters: got a "
                 f"{type(model).__name__}. To train only some of them, add params=."
             )
-        trained = TrainedParameters(self.traits, inner_module(model), likelihood, start)
+        trained = TrainedParameters(self.traits, inner_module(model), likelihood, start, self.learns_scales)
         stepper = Stepper(trained, num_data=num_data, seed=seed, max_grad_norm=max_grad_norm, fused=fused)
         self.method = method = kind(stepper, **options)
         self.trainer_watch = TrainerWatch()

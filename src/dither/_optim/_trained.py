@@ -23,8 +23,11 @@ Schedule = Callable[[int], float]
 
 
 class TrainedParameters:
-    def __init__(self, traits: Traits, model: nn.Module, likelihood: Any, start: Any) -> None:
+    def __init__(
+        self, traits: Traits, model: nn.Module, likelihood: Any, start: Any, learns_scales: bool
+    ) -> None:
         check_no_wrapper_inside(model)
+        self._learns_scales = learns_scales
         self.traits, self.model, self.sharding = traits, model, sharding_of(model)
         self.likelihood = None if likelihood is None else likelihoods._resolve(likelihood)
         self.start = start if isinstance(start, Start) else Start.of(start)
@@ -101,6 +104,8 @@ class TrainedParameters:
                 f"{self.traits.title} cannot use a Hierarchical prior: the joint mode has a scale of 0 and "
                 "every weight at the centre. Use Normal(std), or another method."
             )
+        if is_learned and not self._learns_scales:
+            raise InputError(f"{self.traits.title} does not learn a Hierarchical prior. Use Normal(std).")
         if chosen := is_learned and prior.per_input:
             matrices = [name for name, tensor in self.model.named_parameters() if tensor.ndim > 1]
             if not matrices:

@@ -20,7 +20,8 @@ KINDS: dict[str, type["WeightDistribution"]] = {}
 class WeightDistribution(abc.ABC):
     """A kind is a frozen dataclass, `class Mine(WeightDistribution, kind="mine")`, with the field `fixed`.
 
-    The abstract members are enough to predict, diagnose, save, load and start from it. Tensors are keyed
+    The abstract members are enough to predict, diagnose, save, load and start from it. `fit` also needs
+    `map_tensors` for unscaled data, and `with_statistics` for BatchNorm. Tensors are keyed
     "model.<name>" or "likelihood.<name>".
     """
 

@@ -34,6 +34,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         taken = keywords_of(_checks.one_of("method", self.method, minibatch_methods()))
+        if self.traits.is_density and not hasattr(METHODS[self.method], "sampled"):
+            raise InputError(f"An agent cannot act on the draws of method={self.method!r}.")
         defaults = {name: value for name, value in _METHOD_OPTIONS.items() if name in taken}
         for name in self.options.keys() - defaults.keys():
             hint = _checks.suggestion(name, [*defaults, *vars(self), "model", "seed"])
