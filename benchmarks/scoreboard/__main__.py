@@ -49,7 +49,7 @@ def results(name: str, task: Task, rivals: Rivals, seed: int) -> Iterator[dict[s
 
 
 def report(table: pd.DataFrame) -> None:
-    """Means, with standard errors over the seeds. `error_by_rows` is the error's own, from the rows scored."""
+    """Means, with standard errors over the seeds. `error_by_rows` is that from the rows scored."""
     for task, rows in table.drop(columns=["seed", "contender"]).groupby("task", sort=False):
         groups = rows.drop(columns="task").groupby("row", sort=False)
         shown = groups.mean().map("{:.4g}".format) + groups.sem().map(

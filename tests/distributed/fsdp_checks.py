@@ -122,7 +122,7 @@ def check_a_likelihood_inside_the_model_can_be_left_unsharded():
 
 
 def check_scales_are_fitted_to_whole_tensors():
-    with mock.patch("dither._methods._bayes_by_backprop._STEPS_BEFORE_SCALE_FITS", 10):
+    with mock.patch("dither._methods._mean_field._STEPS_BEFORE_SCALE_FITS", 10):
         assert_matches_one_process("bbb")
 
 

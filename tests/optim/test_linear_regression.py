@@ -117,7 +117,7 @@ def test_bbb_finds_the_exact_mean_and_the_mean_field_variances(rows, batch_size,
     [
         (100, 10, {}),
         (100, None, {}),
-        (1000, 100, {"init_curvature": 1e4}),
+        (1000, 100, {"init_curvature": 10.0}),  # 250 times the true one
         (100_000, None, {}),
         (100, 50, {"init_curvature": 0.5, "beta2": 0.997, "clip_radius": math.inf}),
         (100, 50, {"prior": torch.distributions.Normal(0.0, 0.25)}),
