@@ -170,6 +170,9 @@ def test_layers_that_it_cannot_take():
         laplace(nn.Conv1d(2, 2, 1, groups=2), (torch.randn(5, 2, 3), torch.randint(2, (5, 3))))
     with pytest.raises(InputError, match="MultiheadAttention"):
         laplace(Sequences(), (torch.randn(5, 3, 2), torch.randint(3, (5,))), params="*.out_proj.*")
+    nn.utils.parametrizations.weight_norm((model := cnn())[5])
+    with pytest.raises(InputError, match="Parametri"):
+        laplace(model, images())
     tied = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5, bias=False))
     tied[1].weight = tied[0].weight
     with pytest.raises(InputError, match="tied"):

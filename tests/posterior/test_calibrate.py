@@ -113,6 +113,19 @@ def test_intervals_of_counts_are_whole_and_never_negative():
     assert low.equal(low.round()) and high.equal(high.round())
 
 
+def test_a_wider_spread_leaves_the_mean_count():
+    posterior, (x, y) = around(WEIGHT[:1], 0.1, lk.NegativeBinomial(0.1)), counts(1000)
+    calibrated = posterior.calibrate((x, y))
+    assert calibrated.settings["calibration"]["spread"] > 1
+    torch.testing.assert_close(calibrated.predict(x).mean, posterior.predict(x).mean)
+
+
+def test_a_model_that_knows_nothing_is_not_passed_as_calibrated():
+    x = torch.randn(500, 2)
+    posterior = around(WEIGHT[:1], 0.1, lk.Gaussian(1.0)).calibrate((x, torch.randn(500, 1)))
+    assert any("no better than a constant" in text for text in posterior.diagnose().warnings)
+
+
 def test_without_calibration_a_set_is_the_fewest_classes_that_reach_the_level():
     p = around(WEIGHT, 0.3, "categorical").predict(3 * classes(200)[0])
     chosen = p.label_set(0.8)

@@ -65,7 +65,7 @@ def layers_of(module: nn.Module, names: list[str]) -> list[Layer]:
         owner = module.get_submodule(others[0].rpartition(".")[0])
         raise InputError(
             f"laplace() cannot take {some_names(others)}; the first is in a {type(owner).__name__}. It takes "
-            "the weights of Linear layers and of convolutions without groups, with or without their biases. "
+            "the plain weights of Linear layers and of convolutions without groups, and their biases. "
             "Name only those in params=, or use dither.fit, which takes any."
         )
     return layers
@@ -73,7 +73,11 @@ def layers_of(module: nn.Module, names: list[str]) -> list[Layer]:
 
 def last_layer_names(module: nn.Module, x: Arguments) -> list[str]:
     """Of each layer that leads to the outputs through no other one, so both of two heads."""
-    layers = _candidates(module.requires_grad_(), dict(module.named_parameters()))
+    layers = [
+        Layer(part, dict(part.named_parameters(name)))
+        for name, part in module.requires_grad_().named_modules()
+        if isinstance(part, _KINDS)
+    ]
     with watching(layers) as calls:
         outputs = x.copy().call(module)
     ends = {call.outputs.grad_fn: call.layer for call in calls}
@@ -84,7 +88,8 @@ def last_layer_names(module: nn.Module, x: Arguments) -> list[str]:
             nodes += [] if node in ends else [following for following, _ in node.next_functions]
     if not (last := sorted({ends[node] for node in seen if node in ends})):
         raise InputError("laplace() found no Linear layer or convolution that leads to the model's outputs.")
-    return [name for at in last for name in layers[at].tensors]
+    names = {id(one): name for name, one in module.named_parameters()}
+    return [names[id(one)] for at in last for one in layers[at].tensors.values()]
 
 
 def _candidates(module: nn.Module, names: Iterable[str]) -> list[Layer]:

@@ -81,7 +81,7 @@ class DrawKeeper:
     def load(self, own: dict[str, Any]) -> None:
         self._divergences = list(own["divergences"])
         self.store.load(own["store"])
-        self.early = self.store.empty_twin(_EARLY_DRAWS) if own["early"] else None
+        self.early = self.store.empty_twin(_EARLY_DRAWS) if own.get("early") else None  # not in 0.1.0
         if self.early:
             self.early.load(own["early"])
 

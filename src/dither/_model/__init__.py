@@ -20,7 +20,7 @@ from dither._model._network import (
     unprefixed,
 )
 from dither._model._noise_levels import shape_noise_levels, unshaped_noise_levels
-from dither._model._one_pass import one_pass
+from dither._model._one_pass import one_pass, some_rows
 from dither._model._selection import as_groups, select
 from dither._model._splitting import joined, with_row_axis
 from dither._model._tracing import Ref, Tape, draws_random_numbers, record

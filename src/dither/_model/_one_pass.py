@@ -32,6 +32,12 @@ def one_pass(given: Any, name: str, batch_size: int) -> Iterator[Batch]:
         yield from _of_stream(given, name)
 
 
+def some_rows(given: Any, name: str, rows: int) -> Batch | None:
+    """None of a stream, which may be spent."""
+    is_stream = isinstance(given.dataset if isinstance(given, DataLoader) else given, IterableDataset)
+    return None if is_stream else as_data(given, name).labelled().head(rows)
+
+
 def _of_stream(given: DataLoader[Any], name: str) -> Iterator[Batch]:
     stated = len(given.dataset) if isinstance(given.dataset, Sized) else None
     with _random.lending():

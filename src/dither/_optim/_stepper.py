@@ -144,7 +144,8 @@ class Stepper:
 
     def load(self, own: dict[str, Any]) -> None:
         self.key, self.steps, self.num_data = own["key"], own["steps"], own["num_data"]
-        self._checked, self._clipped, self._recent_norm = own["screened"], own["clipped"], own["recent_norm"]
+        self._checked, self._clipped = own["screened"], own["clipped"]
+        self._recent_norm = own.get("recent_norm", 0.0)  # version 0.1.0 saved none
 
 
 def fresh_seed() -> int:

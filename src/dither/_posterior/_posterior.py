@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dither import _archive, _checks, priors
+from dither import _archive, _checks, _random, priors
 from dither._model import (
     LIKELIHOOD,
     MODEL,
@@ -20,12 +20,13 @@ from dither._model import (
     Network,
     Values,
     as_data,
+    some_rows,
     spread_rows,
     unprefixed,
 )
 from dither._posterior import _batch_norm
 from dither._posterior._arviz import to_datatree
-from dither._posterior._assessment import diagnose, read, scores
+from dither._posterior._assessment import diagnose, read, scores, skill
 from dither._posterior._calibrated import calibrated_record, uncalibrated_record
 from dither._posterior._distributions import WeightDistribution
 from dither._posterior._file import parts_to_tree
@@ -38,6 +39,7 @@ from dither.diagnostics import Diagnosis
 from dither.errors import DitherWarning, InputError, StateError
 
 _FRACTIONS = (0, 0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
+_ROWS_TO_ASSESS = 256
 
 
 class Posterior:
@@ -139,7 +141,12 @@ class Posterior:
         """
         self._check_likelihood("calibrate()")
         _batch_norm.warn_without_statistics(self._parts)
-        return rebuilt(self, record=calibrated_record(self._parts, held_out, draws, batch_size))
+        calibrated = rebuilt(self, record=calibrated_record(self._parts, held_out, draws, batch_size))
+        with _random.private():
+            _random.current().manual_seed(0)
+            if rows := some_rows(held_out, "held_out", _ROWS_TO_ASSESS):
+                parts_of(calibrated).record["assessment"]["held_out"] = skill(calibrated, rows)
+        return calibrated
 
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.

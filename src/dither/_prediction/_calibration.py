@@ -37,11 +37,20 @@ class Tuning(NamedTuple):
             own |= {"loc": self._spread_out(own["loc"], shares), "scale": own["scale"] * scale}
         elif isinstance(mixture.parts, distributions.NegativeBinomial):
             count = own["total_count"] / scale
-            log_means = self._spread_out(mixture.parts.logits + own["total_count"].log(), shares)
+            log_means = self._log_means(mixture.parts.logits + own["total_count"].log(), shares)
             own = {"total_count": count, "logits": log_means - count.log()}
         elif isinstance(mixture.parts, distributions.Poisson):
-            own = {"rate": self._spread_out(own["rate"].clamp(min=NARROWEST).log(), shares).exp()}
+            own = {"rate": self._log_means(own["rate"].clamp(min=NARROWEST).log(), shares).exp()}
         return mixture.like(own, shares)
+
+    def _log_means(self, draws: Tensor, shares: Tensor) -> Tensor:
+        """Spreading logarithms would raise the mean count."""
+        spread = self._spread_out(draws, shares)
+        after, before = (
+            torch.tensordot(shares, (one - one.amax(0)).exp(), dims=1).log() + one.amax(0)
+            for one in (spread, draws)
+        )
+        return spread - (after - before).clamp(min=0)
 
     def _spread_out(self, draws: Tensor, shares: Tensor) -> Tensor:
         mean = torch.tensordot(shares.to(draws), draws, dims=1)

@@ -101,12 +101,12 @@ def _on_held_out_rows(settings: dict[str, Any], scores: dict[str, Any]) -> Itera
         advice = wider if miss < 0 else 'allow for outliers with likelihood="student_t"'
         yield _unreliable(
             f"The 90% intervals cover {scores['coverage']:.0%} of the held-out targets. Have the noise level "
-            f'learned, as with likelihood="gaussian"; if it is, {advice}.'
+            f'learned, as with likelihood="gaussian"; if it is, {advice}. Or call calibrate().'
         )
     if gap > _slack(scores):
         yield _unreliable(
             f"On held-out data the model is {100 * gap:.0f} points more confident than it is accurate. "
-            f"Narrow the prior, or {wider}."
+            f"Narrow the prior, or {wider}. Or call calibrate()."
         )
     elif -gap > _slack(scores):
         text = f"On held-out data the model is {-100 * gap:.0f} points less confident than it is accurate."

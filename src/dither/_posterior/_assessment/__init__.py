@@ -6,5 +6,6 @@ from dither._posterior._assessment._assessment import (
     assess,
     diagnose,
     measure_mixing,
+    skill,
 )
 from dither._posterior._assessment._held_out import read, scores

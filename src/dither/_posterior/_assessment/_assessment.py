@@ -100,7 +100,7 @@ def assess(posterior: "Posterior", training: Batch | None, held_out: Batch | Non
         found["mixing"] = mixed
     if posterior._parts.likelihood is not None:
         found |= {
-            name: _skill(posterior, batch)
+            name: skill(posterior, batch)
             for name, batch in (("training", training), ("held_out", held_out))
             if batch
         }
@@ -161,7 +161,7 @@ def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
     return x.take(index), y[index]
 
 
-def _skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
+def skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     """The gain is by how much a target's loss is below the best constant's."""
     x, y = _sample(posterior, batch, SKILL_ROWS)
     prediction = posterior._runner.predict(posterior._runner.outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)

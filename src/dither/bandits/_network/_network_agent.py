@@ -19,6 +19,7 @@ from dither.bandits._network._networks import (
     default_temperature,
     own_copy,
     prior_groups,
+    saved_leak,
 )
 from dither.bandits._network._retries import Retries
 from dither.bandits._network._sampling import SamplingLearner
@@ -183,14 +184,15 @@ class NetworkAgent(Agent):
         return super()._state() | self._training_state() | history | {"leak": self._leak}
 
     def _load_state(self, state: dict[str, Any]) -> None:
-        if not self._given_model and (leak := state["leak"]) != self._leak:
+        if not self._given_model and (leak := saved_leak(state, self._num_features)) != self._leak:
             # From the seed again, since a prior may be centred on the starting weights.
             self._leak, self._rng.bit_generator.state = leak, np.random.PCG64(self._seed).state
             self._learner = self._new_learner(None)
         super()._load_state(state)
         self._load_training_state(state)
         self._buffer.load(state["buffer"])
-        self._retries.load(state["retries"])
+        if "retries" in state:  # version 0.1.0 had none
+            self._retries.load(state["retries"])
 
     def _training_state(self) -> dict[str, Any]:
         return {

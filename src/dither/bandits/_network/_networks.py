@@ -39,6 +39,11 @@ def default_leak(num_features: int) -> float:
     return min(_sparseness(num_features), _MOST_LEAK)
 
 
+def saved_leak(state: dict[str, Any], num_features: int) -> float:
+    """Version 0.1.0 saved none, and had an unbounded one."""
+    return float(state.get("leak", _sparseness(num_features)))
+
+
 def default_network(num_features: int, num_actions: int, leak: float, rng: np.random.Generator) -> nn.Module:
     """One hidden layer."""
     hidden, last = (_layer(*shape, rng) for shape in ((num_features, _WIDTH), (_WIDTH, num_actions)))
