@@ -98,7 +98,7 @@ RUINS = [
         "KL weight too high",
         deep_blobs,
         fit,
-        _BBB | {"kl_weight": 20.0},
+        _BBB | {"kl_weight": 20.0, "max_std_ratio": float("inf")},  # under the cap it does no harm
         "lower kl_weight",
         {"kl_weight": 0.5},
     ),

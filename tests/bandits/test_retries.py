@@ -5,7 +5,8 @@ import pytest
 from scipy import stats
 
 import dither
-from dither.bandits import GreedyAgent, ThompsonAgent, _retries, play
+from dither.bandits import GreedyAgent, ThompsonAgent, play
+from dither.bandits._network import _retries
 from dither.bandits._network._buffer import ReplayBuffer
 from dither.bandits._scaling import Scaling
 

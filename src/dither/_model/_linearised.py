@@ -56,7 +56,7 @@ class Linearised:
     def input_gradients(self, x: Arguments, by_outputs: Tensor) -> tuple[Tensor, ...]:
         with _twice_differentiable():
             x = x._map(
-                lambda one: one.detach().requires_grad_(), lambda one: getattr(one, "requires_grad", 0)
+                lambda one: one.detach().requires_grad_(), lambda one: getattr(one, "requires_grad", False)
             )
             outputs = x.copy().call(self._module).reshape(by_outputs.shape[1:])
             total = (outputs * by_outputs).sum()

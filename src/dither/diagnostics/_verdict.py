@@ -72,7 +72,7 @@ def _target(traits: Traits, settings: dict[str, Any], evidence: list[dict[str, A
             yield Finding(f"{name} is {settings[name]}. Only 1 gives the Bayesian posterior.")
     if ratio := settings.get("max_std_ratio"):
         yield Finding(
-            f"Each σ is capped at {ratio:g} times its tensor's root mean square. max_std_ratio=math.inf "
+            f"Each std is capped at {ratio:g} times its tensor's root mean square. max_std_ratio=math.inf "
             "gives the plain evidence bound."
         )
 
