@@ -52,7 +52,7 @@ def test_the_wheel_holds_the_source_its_data_files_and_the_licence(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     source = {path.relative_to(ROOT / "src").as_posix() for path in (ROOT / "src" / "dither").rglob("*.py")}
-    data = {"dither/py.typed", "dither/report/page.html"}
+    data = {"dither/py.typed", "dither/_study/report/page.html"}
     assert {name for name in names if ".dist-info/" not in name} == source | data
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)
 

@@ -31,7 +31,9 @@ def test_the_mnist_experiments(data, tmp_path):
     for (method, _), row in table.items():
         assert row["error"] < 0.25 and row["auroc"] > 0.5
         is_a_point = method in ("SGD", "dropout")
-        assert (row["nll"] == pytest.approx(row["mean_weights_nll"], rel=1e-4)) == is_a_point
+        # One score alone may agree by chance.
+        agree = [row[key] == pytest.approx(row[f"mean_weights_{key}"], rel=1e-4) for key in ("nll", "error")]
+        assert all(agree) == is_a_point
 
     for row in figures("pruning", tmp_path, data):
         method = row["method"].replace(", by magnitude", "")
