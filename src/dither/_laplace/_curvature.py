@@ -16,6 +16,7 @@ from torch import Tensor, distributions, nn
 from dither import _random
 from dither._laplace._layers import Layer, watching
 from dither._model import Arguments, with_row_axis
+from dither._prediction import widened
 from dither.errors import InputError
 
 # A row with more outputs gets random combinations of them, which are right on average.
@@ -49,9 +50,7 @@ def add_batch(
     if not calls:
         return
     likelihood.nll(outputs.detach(), y.to(outputs.device))  # checks the targets
-    whitened = _whitened(
-        likelihood.distribution(outputs if outputs.element_size() >= 4 else outputs.float()), y
-    )
+    whitened = _whitened(likelihood.distribution(widened(outputs)), y)
     sizes: list[Any] = [0.0] * len(calls)
     for column in _columns(whitened):
         wanted = [call.outputs for call in calls]

@@ -26,8 +26,7 @@ def fit_noise(likelihood: Any, rows: list[tuple[Tensor, Tensor]]) -> None:
         return [len(y) * likelihood.nll(outputs, cast(y, outputs)) for outputs, y in rows]
 
     nlls()  # gives a noise level its shape and its first value
-    if not (tensors := [one for one in likelihood.parameters() if one.requires_grad]):
-        return
+    tensors = [one for one in likelihood.parameters() if one.requires_grad]
     count = sum(y.numel() for _, y in rows)
 
     def loss_and_gradient(values: np.ndarray) -> tuple[float, np.ndarray]:

@@ -36,7 +36,7 @@ class Classification(Sampled):
 
     @functools.cached_property
     def _log_classes(self) -> Tensor:
-        return each_class(self._logits, self._binary).log_softmax(-1)
+        return _each_class(self._logits, self._binary).log_softmax(-1)
 
     def log_prob(self, y: Any) -> Tensor:
         """The log-probability of each row's labels."""
@@ -52,7 +52,7 @@ class Classification(Sampled):
         logits = self._logits
         if self._calibration:
             logits = self._calibration.set_tuning.logits(self._untuned, self.draw_weights)
-        probs = torch.tensordot(self.draw_weights, each_class(logits, self._binary).softmax(-1), dims=1)
+        probs = torch.tensordot(self.draw_weights, _each_class(logits, self._binary).softmax(-1), dims=1)
         if self._calibration:
             # Where a probability has underflowed, it may be above any threshold that is as small.
             chosen = probs.clamp(min=_LEAST_PROBABILITY).log() >= self._calibration.least_log_probability(
@@ -94,7 +94,7 @@ class ClassFields(NamedTuple):
 
 def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: int = -1) -> ClassFields:
     """Written so that small entropies keep their digits in single precision. Exported graphs trace it."""
-    per_draw = each_class(logits, binary).softmax(-1)
+    per_draw = _each_class(logits, binary).softmax(-1)
     classes = torch.tensordot(weights, per_draw, dims=1).clamp(max=1)
     floored = per_draw.clamp(min=_LEAST_PROBABILITY)
 
@@ -115,7 +115,7 @@ def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: i
     return ClassFields(probs, classes.argmax(-1), aleatoric + epistemic, aleatoric, epistemic)
 
 
-def each_class(logits: Tensor, binary: bool) -> Tensor:
+def _each_class(logits: Tensor, binary: bool) -> Tensor:
     """Logits with the classes on a last axis. An infinite yes-or-no logit stays usable."""
     if not binary:
         return logits
