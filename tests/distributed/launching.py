@@ -101,7 +101,10 @@ def main(namespace):
     join_job()
     passed = run_checks(namespace)
     dist.destroy_process_group()
-    sys.exit(not passed)
+    # After DDP, torch's gloo threads outlive their group. One that frees a tensor while Python shuts down
+    # aborts the process, so the shutdown is skipped.
+    sys.stdout.flush()
+    os._exit(not passed)
 
 
 def assert_same_on_all_ranks(tree):
