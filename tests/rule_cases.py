@@ -22,6 +22,7 @@ RULES = [
     "exact",
     "summing",
     "last",
+    "directed",
     "newton",
     "newton, summing",
 ]
@@ -96,9 +97,11 @@ def make_update(rule, prior, size, dtype, *, has_gradient=True):
         0.5,
         draws,
         RATES,
+        RATES._replace(step_size=0.03, beta1=0.7, eps=1e-3),
         NOISE,
         _updates.NO_NOISE if rule == "last" else NOISE._replace(tick=8),
         1.0,
+        *((random(), 0.9) if rule == "directed" else ()),
     )
     return _updates.Variational(weights, gradient, draw.mean, draw.rho, *moments, *sums, *rest)
 

@@ -29,6 +29,7 @@ from benchmarks.scoreboard.tasks import TASKS, Task
 RIVALS = "adamw", "ensemble", "mc_dropout", "laplace_torch", "ivon_opt"
 OWN = {
     "laplace": own.laplace,
+    "vadamw": functools.partial(own.own_loop, dither.VariationalAdamW),
     "bbb": functools.partial(own.own_loop, dither.BayesByBackprop),
     "ivon": functools.partial(own.own_loop, dither.IVON),
     "fit": own.fit,

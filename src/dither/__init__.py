@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     )
     from dither._estimators import BayesianClassifier, BayesianRegressor
     from dither._laplace import laplace
-    from dither._methods import IVON, MAP, SGHMC, SGLD, BayesByBackprop
+    from dither._methods import IVON, MAP, SGHMC, SGLD, BayesByBackprop, VariationalAdamW
     from dither._posterior import Posterior
     from dither._prediction import Classification, Regression
     from dither._training import fit
@@ -39,6 +39,7 @@ __all__ = [
     "Posterior",
     "Regression",
     "ThompsonAgent",
+    "VariationalAdamW",
     "bandits",
     "diagnostics",
     "errors",
@@ -59,6 +60,7 @@ _HOMES = {
     "SGHMC": "_methods",
     "SGLD": "_methods",
     "BayesByBackprop": "_methods",
+    "VariationalAdamW": "_methods",
     "BayesianClassifier": "_estimators",
     "BayesianRegressor": "_estimators",
     "Classification": "_prediction",

@@ -157,9 +157,12 @@ class Variational(NamedTuple):
     clip: float
     draws: int
     rates: AdamRates
+    rho_rates: AdamRates
     noise: Noise
     next_noise: Noise
     most_rho: float = math.inf
+    direction: Tensor | None = None  # for the mean, in place of its gradient
+    kept: float = 1.0  # the share of the mean that weight decay leaves
 
 
 class OnlineNewton(NamedTuple):

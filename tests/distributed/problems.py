@@ -17,6 +17,7 @@ METHODS = {
     "map": (dither.MAP, {"lr": 0.01}, 25),
     "bbb": (dither.BayesByBackprop, {"lr": 0.01, "prior": LEARNED}, 25),
     "ivon": (dither.IVON, {"max_std_ratio": 0.02}, 25),
+    "vadamw": (dither.VariationalAdamW, {"steps": 40}, 30),
     "sgld": (dither.SGLD, {"lr": 1e-3, **SAMPLING}, 45),
     "sghmc": (dither.SGHMC, {"lr": 1e-3, **SAMPLING}, 45),
     "tuned sgld": (dither.SGLD, SAMPLING | {"burn_in": 50}, 60),

@@ -27,6 +27,7 @@ METHODS = {
     "map": (dither.MAP, {"lr": 0.15}, 200),
     "bbb": (dither.BayesByBackprop, {"lr": 0.05, "init_std": 0.05}, 300),
     "ivon": (dither.IVON, {"lr": 0.3, "init_curvature": 1.0, "beta2": 0.98, "clip_radius": 1.0}, 300),
+    "vadamw": (dither.VariationalAdamW, {"lr": 0.05}, 600),
     "sgld": (dither.SGLD, {"lr": 0.2, "burn_in": 60, "thin": 2}, 500),
     "sghmc": (dither.SGHMC, {"lr": 0.1, "friction": 0.3, "burn_in": 40, "thin": 2}, 400),
     # The batches' noise lies in a few directions, which hold a careful SGLD to steps too short for a test.
@@ -90,7 +91,7 @@ def assert_exact_posterior(method, mean, std):
     """Over 500 independent weights a column, the Monte Carlo error of the spread is under 1%."""
     assert ((mean - MEAN) / MARGINAL_STD).square().mean().sqrt() < (0.05 if method == "map" else 0.5)
     if method != "map":
-        ratio = std.square().mean(0).sqrt() / (MEAN_FIELD_STD if method in ("bbb", "ivon") else MARGINAL_STD)
+        ratio = std.square().mean(0).sqrt() / (MEAN_FIELD_STD if method in ("bbb", "ivon", "vadamw") else MARGINAL_STD)
         print(f"{method}: spread {ratio.tolist()} of the exact one")
         assert ratio.tolist() == pytest.approx([1, 1], abs=0.1)
 

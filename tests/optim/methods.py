@@ -10,6 +10,7 @@ METHODS = {
     "map": (dither.MAP, {"lr": 1e-2}),
     "bbb": (dither.BayesByBackprop, {"lr": 1e-2, "init_std": 0.01}),
     "ivon": (dither.IVON, {"lr": 1.0}),
+    "vadamw": (dither.VariationalAdamW, {"lr": 1e-2}),
     "sgld": (dither.SGLD, _CHAIN | {"lr": 2e-2}),
     "sghmc": (dither.SGHMC, _CHAIN | {"lr": 5e-3, "friction": 0.25}),
 }

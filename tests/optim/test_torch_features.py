@@ -147,7 +147,7 @@ def test_an_overflow_under_grad_scaler_skips_the_step_and_redraws(method):
     scaled_step(task, optimizer, scaler, factor=torch.inf)
     assert (optimizer.steps, scaler.get_scale()) == (1, 512)
     assert_identical(saved_weights(task.model), saved)
-    assert (task.loss().item() == before) == (method not in ("bbb", "ivon"))
+    assert (task.loss().item() == before) == (method not in ("bbb", "ivon", "vadamw"))
 
 
 @every_method

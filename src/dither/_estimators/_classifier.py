@@ -23,7 +23,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     `posterior_` and `diagnose()` are then lists, with an entry for each column.
 
     Args:
-        method: "sghmc", "sgld", "bbb", "ivon", or "map" for a deep ensemble.
+        method: "sghmc", "sgld", "bbb", "ivon", "vadamw", or "map" for a deep ensemble.
         hidden: The width of each hidden layer. None chooses by the size of the data.
         chains: The number of independent runs. None chooses.
         effort: Multiplies the length of the run.

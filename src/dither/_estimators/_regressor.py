@@ -23,7 +23,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
     Args:
         likelihood: "auto" follows the target: skewed, positive, zero-heavy, counted, bounded or two-humped.
             Also "heteroscedastic_t", "heteroscedastic", "gaussian", "student_t" and "negative_binomial".
-        method: "sghmc", "sgld", "bbb", "ivon", or "map" for a deep ensemble.
+        method: "sghmc", "sgld", "bbb", "ivon", "vadamw", or "map" for a deep ensemble.
         hidden: The width of each hidden layer. None chooses by the size of the data.
         chains: The number of independent runs. None chooses.
         effort: Multiplies the length of the run.

@@ -95,15 +95,18 @@ def variational(update: _updates.Variational) -> None:
         by_mean = drift(update, update.weights)
         by_std = by_mean * epsilon
     by_rho = by_std * torch.sigmoid(update.rho) - update.prior_scale * log_softplus_slope(update.rho)
+    by_mean = by_mean if update.direction is None else update.direction
     by_mean, by_rho = update.clip * by_mean, update.clip * by_rho
 
     if update.mean_sum is not None and update.rho_sum is not None:
         by_mean, by_rho = update.mean_sum.add_(by_mean), update.rho_sum.add_(by_rho)
     if update.draws:
-        update.mean.sub_(
+        update.mean.mul_(update.kept).sub_(
             _adam_move(by_mean / update.draws, update.mean_first, update.mean_second, update.rates)
         )
-        update.rho.sub_(_adam_move(by_rho / update.draws, update.rho_first, update.rho_second, update.rates))
+        update.rho.sub_(
+            _adam_move(by_rho / update.draws, update.rho_first, update.rho_second, update.rho_rates)
+        )
         update.rho.clamp_(max=update.most_rho)
     if update.next_noise.kind != _updates.FLAT:
         draw(_updates.Draw(update.weights, update.mean, update.rho, update.next_noise))

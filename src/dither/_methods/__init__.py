@@ -10,3 +10,4 @@ from dither._methods._registry import METHODS, keywords_of, minibatch_methods
 from dither._methods._sghmc import SGHMC
 from dither._methods._sgld import SGLD
 from dither._methods._tuned_langevin import TunedLangevin
+from dither._methods._variational_adamw import VariationalAdamW

@@ -62,7 +62,7 @@ class BayesByBackprop(MeanFieldOptimizer):
         fused: bool = True,
     ) -> None:
         super().__init__(
-            _Backprop,
+            Backprop,
             model,
             {"lr": lr, **adam_defaults(betas, eps)},
             num_data=num_data,
@@ -81,11 +81,12 @@ class BayesByBackprop(MeanFieldOptimizer):
         )
 
 
-class _Backprop(MeanFieldFit):
+class Backprop(MeanFieldFit):
     def update(
         self, part: ParameterStep, prior_scale: float, clip: float, draws: int, offsets: Offsets
     ) -> _updates.Variational:
         param, kind = part.param, part.prior.kind
+        rates = next_rates(part, self.adam_options(part), offsets) if draws else _updates.STANDSTILL
         return _updates.Variational(
             weights=part.weights,
             gradient=part.gradient,
@@ -102,7 +103,8 @@ class _Backprop(MeanFieldFit):
             exact_kl=self.uses_exact_kl(param, kind == _updates.NORMAL, kind == _updates.FLAT),
             clip=clip,
             draws=draws,
-            rates=next_rates(part, part.group, offsets) if draws else _updates.STANDSTILL,
+            rates=rates,
+            rho_rates=rates,
             **self.noises(part, offsets),
             most_rho=_rho_of(param.state.get("max_std", math.inf)),
         )

@@ -134,8 +134,8 @@ class _OnlineNewton(MeanFieldFit):
             # The tensors before a layer of zeros have no gradient yet.
             part.param.buffer("curvature", (size or max(sizes) or 1.0) / _CLIP_RADIUS)
 
-    def point_options(self, group: dict[str, Any]) -> dict[str, Any]:
-        return {"lr": group["lr"] / _RATE_UNIT, "betas": (group["beta1"], 0.999), "eps": 1e-8}
+    def adam_options(self, part: ParameterStep) -> dict[str, Any]:
+        return {"lr": part.group["lr"] / _RATE_UNIT, "betas": (part.group["beta1"], 0.999), "eps": 1e-8}
 
     def update(
         self, part: ParameterStep, prior_scale: float, clip: float, draws: int, offsets: Offsets

@@ -127,11 +127,11 @@ class MeanFieldFit(Method):
         self._kl = _checks.one_of("kl", kl, ["auto", "sampled", "exact"])
         self.kl_weight = kl_weight
         self._accumulated = 0
-        self._trace, self._cap = Trace(stride=50), SpreadCap(max_std_ratio, least=init_std)
+        self._trace, self.cap = Trace(stride=50), SpreadCap(max_std_ratio, least=init_std)
         self.swap = WeightSwap(self.trained.model, Family(family), fused=stepper.fused)
 
     def default_prior(self) -> Any:
-        return self._cap.default_prior
+        return self.cap.default_prior
 
     def begin(self) -> None:
         self.swap.key = self.stepper.key
@@ -153,7 +153,7 @@ class MeanFieldFit(Method):
         parts, clip = self._checked_gradients()
         if self._trace.is_due(self.stepper.steps) and self.trained.takes_readings:
             self._take_reading(parts)
-        self._cap.follow(self.stepper.steps, self.swap.params)
+        self.cap.follow(self.stepper.steps, self.swap.params)
         self._apply(parts, clip, draws=self._accumulated + 1)
         self._drop_sums()
         if self.stepper.steps % _STEPS_BETWEEN_SCALE_FITS == 0:
@@ -272,7 +272,7 @@ class MeanFieldFit(Method):
 
     def block(self, loop: Loop, most: int) -> int:
         self.swap.hold_draw()
-        until_cap = self._cap.steps_until_due(self.stepper.steps, self.swap.params)
+        until_cap = self.cap.steps_until_due(self.stepper.steps, self.swap.params)
         if not (count := min(most, until_cap, -self.stepper.steps % self._trace.stride)):
             return 0
         parts = self.stepper.with_rates(self.stepper.gather(self.swap.before_step()), count)
@@ -282,7 +282,7 @@ class MeanFieldFit(Method):
         queue = [
             self.update(part, prior_scale, 1.0, 1, offsets)
             if part.param.has_spread
-            else adam_update(part, self.point_options(part.group), prior_scale, 1.0, offsets)
+            else adam_update(part, self.adam_options(part), prior_scale, 1.0, offsets)
             for part in parts
         ]
         steps = loop.run(self.stepper.steps, count, queue, LARGEST_GRADIENT).steps
@@ -303,7 +303,7 @@ class MeanFieldFit(Method):
             if part.param.has_spread:
                 queue.append(self.update(part, prior_scale, clip, draws, 0))
             elif draws == 1:
-                queue.append(adam_update(part, self.point_options(part.group), prior_scale, clip))
+                queue.append(adam_update(part, self.adam_options(part), prior_scale, clip))
             else:
                 total = part.param.buffer("mean_sum")
                 if part.gradient is not None:
@@ -312,7 +312,7 @@ class MeanFieldFit(Method):
                     queue.append(
                         adam_update(
                             part._replace(gradient=total / draws),
-                            self.point_options(part.group),
+                            self.adam_options(part),
                             clip * prior_scale,
                             1.0,
                         )
@@ -329,9 +329,9 @@ class MeanFieldFit(Method):
     def before_rule(self, parts: list[ParameterStep]) -> None:
         """With checked gradients, outside the compiled loop."""
 
-    def point_options(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Adam's, for a tensor without a spread."""
-        return group
+    def adam_options(self, part: ParameterStep) -> dict[str, Any]:
+        """Wherever Adam is used, as it is for any tensor without a spread."""
+        return part.group
 
     def noises(self, part: ParameterStep, offsets: Offsets) -> dict[str, _updates.Noise]:
         swap = self.swap
@@ -369,17 +369,17 @@ class MeanFieldFit(Method):
         weight, family = self.kl_weight, self.swap.family.source
         shown = describe(weight) if callable(weight) else float(weight)
         own = {"kl_weight": shown, "kl": self._kl, "family": str(family)}
-        return super().settings() | own | self._cap.settings(self.swap.params)
+        return super().settings() | own | self.cap.settings(self.swap.params)
 
     def state(self) -> dict[str, Any]:
         return super().state() | {
             "accumulated": self._accumulated,
             "trace": self._trace.state(),
-            "max_std_ratio": self._cap.ratio,
+            "max_std_ratio": self.cap.ratio,
         }
 
     def load(self, own: dict[str, Any]) -> None:
         super().load(own)
         self._accumulated = own["accumulated"]
         self._trace.load(own["trace"])
-        self._cap.ratio = own.get("max_std_ratio", math.inf)  # version 0.1.0 had no cap
+        self.cap.ratio = own.get("max_std_ratio", math.inf)  # version 0.1.0 had no cap

@@ -8,10 +8,11 @@ from dither._methods._ivon import IVON
 from dither._methods._map import MAP
 from dither._methods._sghmc import SGHMC
 from dither._methods._sgld import SGLD
+from dither._methods._variational_adamw import VariationalAdamW
 from dither._optim import PosteriorOptimizer
 
 METHODS: dict[str, type[PosteriorOptimizer]] = {
-    kind.traits.name: kind for kind in (SGHMC, SGLD, BayesByBackprop, IVON, MAP, HMC)
+    kind.traits.name: kind for kind in (SGHMC, SGLD, BayesByBackprop, IVON, VariationalAdamW, MAP, HMC)
 }
 
 

@@ -6,6 +6,7 @@ from dither._model._data import Source, Tensors, WeightedBatch, check_targets
 from dither._model._dense import ACTIVATION_OPERATORS, ELEMENTWISE_CALLS, NotDense, as_dense
 from dither._model._hooks import Hook, ModeWatch, PlainCopies, outside_compilation
 from dither._model._intake import Inputs, as_data
+from dither._model._learned import has_structure, up_to_last_learned
 from dither._model._linearised import Linearised
 from dither._model._modes import fed_by_frozen, set_training_mode, switch_off_randomness, switched_off
 from dither._model._network import (

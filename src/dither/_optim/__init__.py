@@ -19,4 +19,4 @@ from dither._optim._scales import Scales, squares_of
 from dither._optim._start import Start, check_start, held_at_zero
 from dither._optim._stepper import Stepper, describe, fresh_seed
 from dither._optim._swap import WeightSwap
-from dither._optim._trained import Schedule
+from dither._optim._trained import Schedule, TrainedParameters

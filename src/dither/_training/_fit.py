@@ -30,6 +30,7 @@ from dither._posterior import (
 from dither._replacing import PathLike
 from dither._training._adjusting import Adjustments, choose
 from dither._training._checkpoints import Checkpoint, describe_data, signature
+from dither._training._default_method import AUTO, SAMPLER, VARIATIONAL, affordable_method, asks_for_sampling
 from dither._training._frozen_backbone import separate
 from dither._training._plan import Plan, make_plan
 from dither._training._problem import Problem
@@ -49,7 +50,7 @@ def fit(
     *,
     likelihood: Any = None,
     sample_weight: Any = None,
-    method: str = "sghmc",
+    method: str = AUTO,
     epochs: int | None = None,
     batch_size: int | None = None,
     chains: int | None = None,
@@ -76,7 +77,8 @@ def fit(
             dict of arguments.
         likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`.
         sample_weight: How often each row counts: 2 is twice, and 0 leaves it out.
-        method: "sghmc", "sgld", "bbb", "ivon", "map", or "hmc" for an exact answer to a small problem.
+        method: "auto" is "sghmc" where sampling is affordable, and otherwise "vadamw". Also "sgld", "bbb",
+            "ivon", "map", or "hmc" for an exact answer to a small problem.
         epochs: Passes over the data, for each chain.
         batch_size: The most rows in a batch.
         chains: Runs from different starts, pooled into one posterior. With "map", a deep ensemble.
@@ -85,7 +87,8 @@ def fit(
         prior: From `dither.priors` or `torch.distributions`, or a log-density function.
         params: Names, tensors, modules or parameter groups to train. The rest stays frozen, and if it all
             comes before them it runs only once over the data.
-        validation: Held-out data, scored as training goes. It never chooses or stops anything.
+        validation: Held-out data, scored as training goes. Where "auto" does not sample, the result is
+            calibrated on it. It never stops a run.
         checkpoint: A file to save progress in. The same call again resumes from it.
         start: A posterior whose weights to go on from. Its pruned ones stay zero.
         compiled: Whether to run whole steps in the compiled loop for small dense networks, with the chains
@@ -94,7 +97,7 @@ def fit(
             same call with all the data, and each gets the whole posterior.
         progress: Show a bar on standard error.
         seed: Decides all that is random. By default it comes from torch's generator.
-        **options: The optimizer's own keywords, and `draws_per_step` for "bbb" and "ivon".
+        **options: The optimizer's own keywords, and `draws_per_step` for a variational method.
     """
     with processes_for(distributed, options.get("family")) as processes:
         if not isinstance(model, nn.Module):
@@ -109,7 +112,7 @@ def fit(
         if likelihood is None and start is not None:
             likelihood = parts_of(start).likelihood
         likelihood = likelihoods._resolve(likelihood)
-        _checks.one_of("method", method, METHODS)
+        is_auto = _checks.one_of("method", method, [AUTO, *METHODS]) == AUTO
         if not (compiled is None or isinstance(compiled, bool)):
             raise InputError(f"compiled must be True, False or None, got {compiled!r}.")
         store = None if checkpoint is None else Checkpoint(processes.own_file(checkpoint))
@@ -138,6 +141,7 @@ def fit(
             if chains is None and start is not None:
                 chains = len(parts_of(start).chains)
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
+            method = SAMPLER if is_auto else method
             plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
             resting = eval_layers(model, trained, source, plan.batch_size)
             # Frozen weights were trained for inputs as they come.
@@ -145,8 +149,13 @@ def fit(
             reading: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "warn": epochs is None}
             if head := separate(model, likelihood, trained, resting, (source, held_out), start, **reading):
                 model, source, held_out, start = head.module, head.source, head.validation, head.start
-                # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
-                batch_size = batch_size if plan.is_tuned and epochs is None else plan.batch_size
+            if is_auto and saved is not None:
+                method = saved["run"]["method"] if saved["run"]["method"] == VARIATIONAL else SAMPLER
+            elif is_auto and not asks_for_sampling(options, prior, groups, start, compiled):
+                method = affordable_method(model, trained, source)
+            # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
+            if head and not (plan.is_tuned and epochs is None):
+                batch_size = plan.batch_size
             source = source.weighted(weights)
             planner = functools.partial(
                 make_plan, method, model, trained.values(), batch_size=batch_size, **given
@@ -189,10 +198,20 @@ def fit(
             parts_of(posterior).record["assessment"] = assess(posterior, *samples)
             parts_of(posterior).record["settings"]["stored_features"] = head is not None
             posterior = head.of_whole_model(posterior) if head else posterior
+            if is_auto and method == VARIATIONAL and validation is not None:
+                posterior = _calibrated(posterior, validation)
     if problems := posterior.diagnose().warnings:
         listed = "".join(f"\n  - {problem}" for problem in problems)
         _warning.warn(f"Do not trust this posterior yet; see its diagnose().{listed}", stacklevel=2)
     return posterior
+
+
+def _calibrated(posterior: Posterior, validation: Any) -> Posterior:
+    try:
+        return posterior.calibrate(validation)
+    except InputError as cause:  # which must not cost the training
+        _warning.warn(f"The posterior is not calibrated: {cause}", stacklevel=3)
+        return posterior
 
 
 def _with_statistics(posterior: Posterior, plan: Plan, source: Source, resting: list[str]) -> Posterior:

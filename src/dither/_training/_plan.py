@@ -46,7 +46,11 @@ class Plan:
 
     @property
     def is_tuned(self) -> bool:
-        return "lr" not in self.options
+        return self.traits.is_sampler and "lr" not in self.options
+
+    @property
+    def follows_the_module(self) -> bool:
+        return METHODS[self.method].follows_the_module
 
     def takes(self, keyword: str) -> bool:
         return keyword in keywords_of(self.method)
@@ -117,6 +121,9 @@ def make_plan(
         affordable = default_max_draws(4 * weights * chains)
         options.setdefault("max_draws", min(affordable, math.ceil(_MOST_DRAWS_IN_ALL / chains)))
         _plan_thinning(options, traits, min((*early_ends, epochs * batches)), epochs * batches)
+    elif METHODS[method].follows_the_module:
+        if "lr" not in options:
+            options.setdefault("steps", epochs * batches)
     else:
         rate = min(1e-2 if weights < _SMALL_MODEL else 1e-3, _STEP_IN_PRIOR_STDS * (prior_std or math.inf))
         options.setdefault("lr", Cosine(rate * METHODS[method].rate_unit, epochs * batches))

@@ -13,7 +13,7 @@ class ThompsonAgent(NetworkAgent):
         num_features: The length of a context.
         num_actions: Actions are numbered from 0.
         model: A module that maps a batch of contexts to one value for each action. The agent trains a copy.
-        method: "sghmc", "sgld", "bbb", "ivon", or "map", which does not explore.
+        method: "sghmc", "sgld", "bbb", "ivon", "vadamw", or "map", which does not explore.
         seed: By default it comes from torch's generator.
         prior: From `dither.priors`. By default a normal one, scaled to each layer's number of inputs.
         noise_std: The rewards' noise, in their own units. By default a level is learned for each action.

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 Task = StrEnum("Task", ["regression", "classification"])
-Method = StrEnum("Method", ["sghmc", "sgld", "bbb", "ivon", "map"])
+Method = StrEnum("Method", ["sghmc", "sgld", "bbb", "ivon", "vadamw", "map"])
 Likelihood = StrEnum(
     "Likelihood",
     ["auto", "heteroscedastic_t", "heteroscedastic", "gaussian", "student_t", "negative_binomial"],
@@ -64,7 +64,7 @@ def fit(
         ),
     ] = None,
     method: Annotated[
-        Method, typer.Option(metavar="M", help="sghmc, sgld, bbb, ivon, or map for a deep ensemble.")
+        Method, typer.Option(metavar="M", help="sghmc, sgld, bbb, ivon, vadamw, or map for a deep ensemble.")
     ] = Method.sghmc,
     likelihood: Annotated[
         Likelihood,

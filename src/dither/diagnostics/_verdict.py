@@ -75,6 +75,8 @@ def _target(traits: Traits, settings: dict[str, Any], evidence: list[dict[str, A
             f"Each std is capped at {ratio:g} times its tensor's root mean square. max_std_ratio=math.inf "
             "gives the plain evidence bound."
         )
+    if settings.get("shrinkage"):
+        yield Finding("The weights decay, apart from the prior. shrinkage=0 leaves them to the prior alone.")
 
 
 def _measures(evidence: list[dict[str, Any]], assessment: dict[str, Any]) -> dict[str, Any]:

@@ -131,17 +131,24 @@ def _drift(prior: Any, at: Any, gradient: Any, start: int, count: int, scratch: 
 
 
 @helper
-def _adam_constants(update: Any, scale: float, like: Any) -> Any:
+def _rates(update: Any) -> Any:
+    betas = update.rates_beta1, update.rates_beta2
+    return (update.rates_step_size, *betas, update.rates_debias, update.rates_eps)
+
+
+@helper
+def _rho_rates(update: Any) -> Any:
+    betas = update.rho_rates_beta1, update.rho_rates_beta2
+    return (update.rho_rates_step_size, *betas, update.rho_rates_debias, update.rho_rates_eps)
+
+
+@helper
+def _adam_constants(rates: Any, scale: float, like: Any) -> Any:
     """For a gradient that is still to be multiplied by `scale`."""
+    step_size, beta1, beta2, debias, eps = rates
     real = like.dtype.type
-    decays = real(update.rates_beta1), real(update.rates_beta2)
-    gains = real(scale * (1 - update.rates_beta1)), real(scale * scale * (1 - update.rates_beta2))
-    return (
-        *decays,
-        *gains,
-        real(update.rates_step_size / update.rates_debias),
-        real(update.rates_eps / update.rates_debias),
-    )
+    gains = real(scale * (1 - beta1)), real(scale * scale * (1 - beta2))
+    return (real(beta1), real(beta2), *gains, real(step_size / debias), real(eps / debias))
 
 
 @helper
@@ -207,7 +214,10 @@ def adam(row: Any, start: int, count: int, scratch: Any) -> float:
     drift = _drift(
         _prior(update), weights, _gradient(update.gradient, start, count, scratch), start, count, scratch
     )
-    constants, growth = _adam_constants(update, update.clip, weights), weights.dtype.type(update.growth)
+    constants, growth = (
+        _adam_constants(_rates(update), update.clip, weights),
+        weights.dtype.type(update.growth),
+    )
     for i in range(count):
         # No floor here, so that a weight with no gradient stays exactly where it is.
         move, moment, second[i] = _adam(constants, drift[i], first[i], second[i], ZERO)
@@ -306,11 +316,13 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
     update = carray(row, 1)[0]
     weights = _block(update.weights, start, count, scratch)
     mean, rho = _block(update.mean, start, count, scratch), _block(update.rho, start, count, scratch)
-    constants = _adam_constants(update, 1 / max(update.draws, 1) if update.mean_sum else update.clip, weights)
+    share = 1 / max(update.draws, 1) if update.mean_sum else update.clip
+    constants, kept = _adam_constants(_rates(update), share, weights), weights.dtype.type(update.kept)
 
     gradient = _gradient(update.gradient, start, count, scratch)
     drift = _drift(_prior(update), mean if update.exact_kl else weights, gradient, start, count, scratch)
-    by_mean = _summed(update.mean_sum, drift, update.clip, start, count, scratch)
+    direction = _block(update.direction, start, count, scratch) if update.direction else drift
+    by_mean = _summed(update.mean_sum, direction, update.clip, start, count, scratch)
     first, second = (
         _block(update.mean_first, start, count, scratch),
         _block(update.mean_second, start, count, scratch),
@@ -322,7 +334,7 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         std[i], offset[i] = sigma, weights[i] - center
         unresolved = int32(unresolved | (sigma < _RESOLVED * abs(center)))
         move, first[i], second[i] = _adam(constants, by_mean[i], first[i], second[i], TINY)
-        mean[i] = center - move
+        mean[i] = kept * center - move
     if unresolved:
         # w - μ has lost σ·ε to rounding, so ε comes from its counter again.
         epsilon = _noise(_noise_name(update), start, count, scratch)
@@ -350,7 +362,7 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         _block(update.rho_first, start, count, scratch),
         _block(update.rho_second, start, count, scratch),
     )
-    most = weights.dtype.type(update.most_rho)
+    constants, most = _adam_constants(_rho_rates(update), share, weights), weights.dtype.type(update.most_rho)
     if update.next_noise_kind == FLAT:
         for i in range(count):
             move, first[i], second[i] = _adam(constants, by_rho[i], first[i], second[i], TINY)

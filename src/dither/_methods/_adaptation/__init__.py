@@ -11,6 +11,8 @@ from dither._methods._adaptation._descent import (
 )
 from dither._methods._adaptation._recovery import Recovery
 from dither._methods._adaptation._spread_cap import SpreadCap
+from dither._methods._adaptation._step_sizes import measure_sizes
 from dither._methods._adaptation._thermometer import Thermometer
 from dither._methods._adaptation._trace import Trace
 from dither._methods._adaptation._tuner import PACES, Tuner, one_thread
+from dither._methods._adaptation._whitening import whitened

@@ -33,7 +33,9 @@ class SpreadCap:
         capped = self._capped(params)
         squares = totals(capped, run([_updates.SumOfSquares(param.state["mean"]) for param in capped]))
         for param, own in zip(capped, squares, strict=True):
-            param.state["max_std"] = max((self.ratio or 1.0) * math.sqrt(own / param.size), self._least)
+            # Noise adds up over trained layers in its square, as their steps do in their length.
+            ratio = (self.ratio or 1.0) * math.sqrt(param.state.get("share", 1.0))
+            param.state["max_std"] = max(ratio * math.sqrt(own / param.size), self._least)
 
     def settings(self, params: list[ParameterState]) -> dict[str, float]:
         return {"max_std_ratio": self.ratio or 1.0} if self._capped(params) else {}

@@ -12,7 +12,15 @@ from torch import Tensor, nn
 
 from dither import likelihoods
 from dither._methods import MAP
-from dither._model import MODEL, Source, Values, copy_sharing_parameters, set_training_mode, unprefixed
+from dither._model import (
+    MODEL,
+    Source,
+    Values,
+    copy_sharing_parameters,
+    set_training_mode,
+    unprefixed,
+    up_to_last_learned,
+)
 from dither._optim import Start
 from dither._posterior import BATCH_NORM_ROWS, DEFAULT_DRAWS
 from dither._training._adjusting import _cross_validation, _seen, _trained, _units
@@ -135,7 +143,8 @@ def _with_pilots(
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
     is_slow = bool(plan.traits.faster) and source.rows < problem.weights and plan.has_default_length
-    follows_its_rows = plan.traits.is_point or "kl_weight" in chosen.options or is_slow
+    is_tempered = "kl_weight" in chosen.options or (plan.follows_the_module and source.rows < problem.weights)
+    follows_its_rows = plan.traits.is_point or is_tempered or is_slow
     if not follows_its_rows or plan.epochs <= _HARMLESS_EPOCHS:
         return chosen
     is_left_to_fit = plan.has_default_length and problem.prior is None and problem.start is None
@@ -168,7 +177,7 @@ def _what_is_known(problem: Problem, plan: Plan, sample: Sample) -> tuple[list[s
     else:
         model = problem.model
     unexplained = _trained.unexplained_share(model, trained, copy.deepcopy(problem.likelihood), sample)
-    return _trained.up_to_last_learned(trained) if unexplained is None else list(trained), unexplained
+    return up_to_last_learned(trained) if unexplained is None else list(trained), unexplained
 
 
 def _as_started(problem: Problem) -> tuple[nn.Module, Values]:
@@ -185,7 +194,7 @@ def _mean_field_would_underfit(problem: Problem, plan: Plan) -> bool:
     """It pays some nats for each weight that it uses, and few rows cannot pay for a network's."""
     is_left_to_fit = plan.has_default_length and "kl_weight" not in plan.options and problem.start is None
     free = map(problem.trained.__getitem__, problem.under_default_prior)
-    return plan.takes("kl_weight") and is_left_to_fit and _is_a_network(free)
+    return plan.takes("kl_weight") and not plan.follows_the_module and is_left_to_fit and _is_a_network(free)
 
 
 def _is_a_network(tensors: Iterable[Tensor]) -> bool:

@@ -14,7 +14,6 @@ from dither._training._start import comparable_outputs, scatter, working_copy
 _RIVALS, _STANDARD_ERRORS, _LEAST_LOG_SPREAD = 8, 3.0, 0.1
 _MOST_UNEXPLAINED, _LEAST_UNEXPLAINED = 0.9, 0.02
 _TEMPERATURES = (1, 2, 4, 8, 16)
-_CORNER = 256
 _SIZE_OF_ZEROS, _NUDGE, _NUDGES = 0.1, 0.02, 4
 _SHARE_OF_THE_ERROR, _TIGHTEST, _LOOSEST = 0.7, 0.005, 0.5
 
@@ -60,32 +59,6 @@ def _relative_error(module: nn.Module, likelihood: Any, sample: Sample) -> float
             ]
         totals += torch.stack(losses).cpu()
     return float(totals[:-1].min() / totals[-1]) if (totals >= 0).all() else math.inf
-
-
-def up_to_last_learned(trained: Values) -> list[str]:
-    """For a module that does not predict yet, such as a backbone under a new head."""
-    layers = [name.rpartition(".")[0] for name in trained]
-    for name in reversed(trained):
-        if _has_structure(trained[name]) or _is_a_moved_bias(name, trained):
-            return list(trained)[: len(layers) - layers[::-1].index(name.rpartition(".")[0])]
-    return []
-
-
-def _is_a_moved_bias(name: str, trained: Values) -> bool:
-    """Initialisers leave a bias constant or as torch drew it, within ±1/√(fan-in)."""
-    weight, bias = trained.get(name.removesuffix("bias") + "weight"), trained[name]
-    if weight is None or weight.ndim < 2 or bias.shape != weight.shape[:1]:
-        return False
-    return len(bias.unique()) > 2 and bool(bias.abs().max() * math.sqrt(weight[0].numel()) > 1.01)
-
-
-def _has_structure(weight: Tensor) -> bool:
-    """Independent entries give a largest singular value of about std·(√rows + √columns)."""
-    if weight.ndim < 2 or weight.numel() < 2:
-        return False
-    corner = weight.detach().flatten(1)[:_CORNER, :_CORNER].cpu().double().nan_to_num()
-    edge = corner.std() * (sum(map(math.sqrt, corner.shape)) + 2)
-    return bool(torch.linalg.matrix_norm(corner - corner.mean(), 2) > 1.1 * edge > 0)
 
 
 @torch.no_grad()

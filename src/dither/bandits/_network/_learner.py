@@ -121,10 +121,9 @@ class Learner:
 
     def _optimizer_options(self) -> dict[str, Any]:
         # The spread of the weights that the data leaves free is what explores.
-        uncapped = (
-            {"max_std_ratio": math.inf} if "max_std_ratio" in keywords_of(self._settings.method) else {}
-        )
-        return self._settings.options | uncapped
+        plain_bound = {"max_std_ratio": math.inf, "kl_weight": 1.0, "shrinkage": 0.0}
+        taken = keywords_of(self._settings.method)
+        return self._settings.options | {name: value for name, value in plain_bound.items() if name in taken}
 
     def _probe(self) -> np.ndarray:
         """Looks at the new rows before a round, and returns their residuals."""
