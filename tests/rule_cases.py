@@ -101,7 +101,7 @@ def make_update(rule, prior, size, dtype, *, has_gradient=True):
         NOISE,
         _updates.NO_NOISE if rule == "last" else NOISE._replace(tick=8),
         1.0,
-        *((random(), 0.9) if rule == "directed" else ()),
+        *((random(), 0.2, 0.9) if rule == "directed" else ()),
     )
     return _updates.Variational(weights, gradient, draw.mean, draw.rho, *moments, *sums, *rest)
 

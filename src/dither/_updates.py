@@ -162,6 +162,7 @@ class Variational(NamedTuple):
     next_noise: Noise
     most_rho: float = math.inf
     direction: Tensor | None = None  # for the mean, in place of its gradient
+    ahead: float = 0.0  # Nesterov's: the mean's step takes this share from the gradient, not the momentum
     kept: float = 1.0  # the share of the mean that weight decay leaves
 
 

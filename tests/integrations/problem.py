@@ -91,7 +91,9 @@ def assert_exact_posterior(method, mean, std):
     """Over 500 independent weights a column, the Monte Carlo error of the spread is under 1%."""
     assert ((mean - MEAN) / MARGINAL_STD).square().mean().sqrt() < (0.05 if method == "map" else 0.5)
     if method != "map":
-        ratio = std.square().mean(0).sqrt() / (MEAN_FIELD_STD if method in ("bbb", "ivon", "vadamw") else MARGINAL_STD)
+        ratio = std.square().mean(0).sqrt() / (
+            MEAN_FIELD_STD if method in ("bbb", "ivon", "vadamw") else MARGINAL_STD
+        )
         print(f"{method}: spread {ratio.tolist()} of the exact one")
         assert ratio.tolist() == pytest.approx([1, 1], abs=0.1)
 

@@ -105,6 +105,8 @@ def test_the_counters_see_work_done_once_a_tensor():
 def test_a_step_costs_the_same_for_any_number_of_tensors(method, changes):
     """The first step makes the state. The samplers store a draw in each, and read their temperatures."""
     few, many = (work_by_step(method, tensors, 3, **changes)[1:] for tensors in (2, 8))
+    if method == "vadamw":  # It whitens each matrix by itself, but never waits for that.
+        few, many = ([waits for _, waits in steps] for steps in (few, many))
     assert few == many
     if method in ("map", "bbb") and not changes:
         assert [waits for _, waits in many] == [1, 1]

@@ -101,9 +101,9 @@ def variational(update: _updates.Variational) -> None:
     if update.mean_sum is not None and update.rho_sum is not None:
         by_mean, by_rho = update.mean_sum.add_(by_mean), update.rho_sum.add_(by_rho)
     if update.draws:
-        update.mean.mul_(update.kept).sub_(
-            _adam_move(by_mean / update.draws, update.mean_first, update.mean_second, update.rates)
-        )
+        moments = update.mean_first, update.mean_second
+        move = _adam_move(by_mean / update.draws, *moments, update.rates, update.ahead)
+        update.mean.mul_(update.kept).sub_(move)
         update.rho.sub_(
             _adam_move(by_rho / update.draws, update.rho_first, update.rho_second, update.rho_rates)
         )
@@ -150,10 +150,12 @@ def _precision(prior: _updates.PriorGradient) -> Tensor | float:
     return prior.strength if prior.values is None else prior.values
 
 
-def _adam_move(gradient: Tensor, first: Tensor, second: Tensor, rates: _updates.AdamRates) -> Tensor:
+def _adam_move(
+    gradient: Tensor, first: Tensor, second: Tensor, rates: _updates.AdamRates, ahead: float = 0.0
+) -> Tensor:
     first.lerp_(gradient, 1 - rates.beta1)
     second.lerp_(gradient**2, 1 - rates.beta2)
-    return rates.step_size * first / (second.sqrt() * rates.debias + rates.eps)
+    return rates.step_size * first.lerp(gradient, ahead) / (second.sqrt() * rates.debias + rates.eps)
 
 
 RULES: dict[type, Callable[[Any], Tensor | None]] = {

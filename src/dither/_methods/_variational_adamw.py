@@ -26,9 +26,9 @@ _KL_WEIGHT_FOR_LABELS = 0.01
 class VariationalAdamW(MeanFieldOptimizer):
     """Fits w = μ + σ·ε by the gradients of `BayesByBackprop`, and treats the module in the same way.
 
-    The means take AdamW's step on a partly whitened gradient, and σ has a rate of its own. On a single
-    layer it minimises the plain evidence bound. On a network it departs from that by `kl_weight`,
-    `max_std_ratio` and `shrinkage`, which the posterior's `settings` show.
+    The means take AdamW's step, with Nesterov's momentum, on a partly whitened gradient. σ has a rate of
+    its own. On a single layer it minimises the plain evidence bound. On a network it departs from that by
+    `kl_weight`, `max_std_ratio` and `shrinkage`, which the posterior's `settings` show.
 
     Args:
         steps: The run's length. Every rate then falls to zero along a cosine, with no scheduler.
@@ -61,7 +61,7 @@ class VariationalAdamW(MeanFieldOptimizer):
         kl_weight: float | Schedule | None = None,
         max_std_ratio: float | None = None,
         shrinkage: float | None = None,
-        betas: tuple[float, float] = (0.8, 0.99),
+        betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
         fused: bool = True,
     ) -> None:
@@ -173,7 +173,7 @@ class _WhitenedBackprop(Backprop):
             step_size=spread_lr / (1 - update.rates.beta1 ** state["step"]),
             eps=update.rates.eps * min(1.0, 1e3 * prior_scale) + 1e-20,
         )
-        return update._replace(rho_rates=rho_rates, kept=math.exp(-decay))
+        return update._replace(rho_rates=rho_rates, ahead=1 - update.rates.beta1, kept=math.exp(-decay))
 
     def settings(self) -> dict[str, Any]:
         known = [param.label for param in self.trained.params if param.state.get("share", 1) < 1]

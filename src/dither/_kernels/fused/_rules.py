@@ -317,7 +317,9 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
     weights = _block(update.weights, start, count, scratch)
     mean, rho = _block(update.mean, start, count, scratch), _block(update.rho, start, count, scratch)
     share = 1 / max(update.draws, 1) if update.mean_sum else update.clip
-    constants, kept = _adam_constants(_rates(update), share, weights), weights.dtype.type(update.kept)
+    constants, real = _adam_constants(_rates(update), share, weights), weights.dtype.type
+    step_size, eps = constants[4:]
+    kept, behind, ahead = real(update.kept), real(1 - update.ahead), real(share * update.ahead)
 
     gradient = _gradient(update.gradient, start, count, scratch)
     drift = _drift(_prior(update), mean if update.exact_kl else weights, gradient, start, count, scratch)
@@ -333,7 +335,9 @@ def variational(row: Any, start: int, count: int, scratch: Any) -> float:
         center, (sigma, slope[i]) = mean[i], softplus_parts(rho[i])
         std[i], offset[i] = sigma, weights[i] - center
         unresolved = int32(unresolved | (sigma < _RESOLVED * abs(center)))
-        move, first[i], second[i] = _adam(constants, by_mean[i], first[i], second[i], TINY)
+        _, moment, square = _adam(constants, by_mean[i], first[i], second[i], TINY)
+        first[i], second[i] = moment, square
+        move = step_size * ((behind * moment + ahead * by_mean[i]) / (math.sqrt(square) + eps))
         mean[i] = kept * center - move
     if unresolved:
         # w - μ has lost σ·ε to rounding, so ε comes from its counter again.

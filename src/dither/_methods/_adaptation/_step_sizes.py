@@ -24,6 +24,7 @@ def measure_sizes(trained: TrainedParameters, params: list[ParameterState]) -> N
     if known:  # A trained network may end in a normalisation, whose vectors tell nothing.
         known.update(itertools.takewhile(lambda name: own[name].ndim < 2, list(own)[len(known) :]))
     sharers = sum(one.name in known and has_structure(own[one.name]) for one in trained.params)
+    known.update(param.name for param in params if param.prior.center is not None)
     if trained.sharding is not None:
         known, sharers = trained.sharding.ranks.sent_by(0, (known, sharers))
     for param in params:
