@@ -14,6 +14,7 @@ import json
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,12 +70,14 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--contenders", nargs="+", choices=[*RIVALS, *OWN], default=[*RIVALS, *OWN])
     parser.add_argument("--seeds", type=int, default=3, help="the ensemble has only one")
+    parser.add_argument("--epochs", type=int, help="in place of each task's own")
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--quick", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     folder = options.out / "quick" if options.quick else options.out
+    folder = folder / f"{options.epochs}-epochs" if options.epochs else folder
     folder.mkdir(parents=True, exist_ok=True)
     (path := folder / ("validation.jsonl" if options.validation else "test.jsonl")).touch()
 
@@ -89,6 +92,7 @@ def main() -> None:
                 if (task_name, name, seed) in done or (seed and name == "ensemble"):
                     continue
                 task = load(task_name).quick() if options.quick else load(task_name)
+                task = replace(task, epochs=options.epochs or task.epochs)
                 found = list(results(name, task, Rivals(task, folder / task_name), seed))
                 key = {"task": task_name, "contender": name, "seed": seed}
                 with path.open("a") as file:

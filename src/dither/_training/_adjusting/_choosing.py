@@ -77,6 +77,9 @@ def choose(
     )
     if known and not (is_outweighed or (has_seen and weights <= _SMALL_MODULE)):
         chosen = _keeping_what_is_known(chosen, working, source, sample, unexplained)
+        # Tempering would loosen that prior, and rows that the module has seen would only make it surer.
+        if plan.follows_the_module and unexplained is not None and problem.start is None:
+            chosen = replace(chosen, options=chosen.options | {"kl_weight": 1.0})
     if not can_overfit or source.rows < _cross_validation.FEWEST_ROWS:
         return chosen
 
@@ -143,7 +146,8 @@ def _with_pilots(
 
     # A mode follows its rows, and so do a tempered fit and a chain too slow to leave the mode.
     is_slow = bool(plan.traits.faster) and source.rows < problem.weights and plan.has_default_length
-    is_tempered = "kl_weight" in chosen.options or (plan.follows_the_module and source.rows < problem.weights)
+    tempers_itself = plan.follows_the_module and source.rows < problem.weights
+    is_tempered = chosen.options["kl_weight"] < 1 if "kl_weight" in chosen.options else tempers_itself
     follows_its_rows = plan.traits.is_point or is_tempered or is_slow
     if not follows_its_rows or plan.epochs <= _HARMLESS_EPOCHS:
         return chosen
