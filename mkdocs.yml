@@ -13,6 +13,7 @@ nav:
       - mathematics.md
   - Training:
       - optimizers.md
+      - vadamw.md
       - fit.md
       - tuning.md
       - diagnostics.md

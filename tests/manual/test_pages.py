@@ -72,7 +72,11 @@ def test_the_readme_lists_every_page():
 def test_readme():
     table = regression()
     frame = pd.DataFrame(table["x"].numpy(), columns=list("abcd"))
-    names = run("README", classification(), {1: table, 2: {"frame": frame, "new": frame[:5]}})
+    names = run(
+        "README",
+        classification() | {"epochs": 5, "held_out": classification()["data"]},
+        {1: table, 2: {"frame": frame, "new": frame[:5]}},
+    )
     assert names["p"].probs.shape == (5, 2) and (names["low"] < names["high"]).all()
     assert (abs(names["mean"] - table["y"][:5].numpy()) < 4 * names["std"]).all()
 
@@ -95,6 +99,11 @@ def test_mathematics():
 def test_optimizers():
     names = run("optimizers", classification())
     assert names["optimizer"].posterior().settings == names["posterior"].settings
+
+
+def test_vadamw():
+    given = classification() | {"epochs": 20, "held_out": classification()["data"]}
+    assert accuracy(run("vadamw", given)["posterior"], given) > 0.9
 
 
 @slow

@@ -333,7 +333,7 @@ class MeanFieldFit(Method):
         """Wherever Adam is used, as it is for any tensor without a spread."""
         return part.group
 
-    def noises(self, part: ParameterStep, offsets: Offsets) -> dict[str, _updates.Noise]:
+    def noises(self, part: ParameterStep, offsets: Offsets) -> dict[str, Any]:
         swap = self.swap
         # Without it the next pass makes its own draw, from a mean that may be edited until then.
         following = (

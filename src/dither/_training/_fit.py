@@ -150,7 +150,7 @@ def fit(
             if head := separate(model, likelihood, trained, resting, (source, held_out), start, **reading):
                 model, source, held_out, start = head.module, head.source, head.validation, head.start
             if is_auto and saved is not None:
-                method = saved["run"]["method"] if saved["run"]["method"] == VARIATIONAL else SAMPLER
+                method = VARIATIONAL if saved["run"]["method"] == repr(VARIATIONAL) else SAMPLER
             elif is_auto and not asks_for_sampling(options, prior, groups, start, compiled):
                 method = affordable_method(model, trained, source)
             # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.

@@ -34,6 +34,7 @@ class Adjustments:
     noise_unit: float | list[float] | None = None  # of a heteroscedastic likelihood
     known: list[str] = field(default_factory=list)  # the tensors that have been trained already
     prior_stds: dict[str, float] = field(default_factory=dict)  # around their present values
+    keeps_width: bool = False  # of that prior, which a sampler would otherwise learn
     without_dropout: bool = False
     resting: list[str] = field(default_factory=list)  # layers that keep their running statistics
     epochs: int | None = None
@@ -102,7 +103,7 @@ class Adjustments:
     def _prior_for(self, name: str, traits: Traits) -> dict[str, Any]:
         if (std := self.prior_stds.get(name)) is None:
             return {}
-        if not traits.is_sampler:
+        if self.keeps_width or not traits.is_sampler:
             return {"prior": priors.Normal(std, center="current")}
         return {"prior": priors.Hierarchical(std, center="current", init_std=std)}
 

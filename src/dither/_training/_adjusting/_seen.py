@@ -1,5 +1,6 @@
-"""Tells whether a regression was trained on these very rows, from its tangent kernel K on them."""
+"""Tells whether a module was trained on these very rows."""
 
+import copy
 import itertools
 import math
 
@@ -7,17 +8,28 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
+from dither import likelihoods
 from dither._model import Values
 from dither._training._adjusting._sample import Sample, centers_and_targets
 from dither._training._start import comparable_outputs, working_copy
 
 _MOST_ROWS, _MOST_COORDINATES = 700, 20_000
 _RIDGE = 1e-5
+_SHARPER = 1.25
 _BOUND = 2.58  # which a normal score passes once in 200
 
 
+@torch.no_grad()
+def has_seen_labels(model: nn.Module, trained: Values, likelihood: object, sample: Sample) -> bool:
+    """A classifier is too sure of new rows, but sharper logits would fit its own rows better."""
+    if not isinstance(likelihood, likelihoods.Categorical | likelihoods.Bernoulli):
+        return False
+    own, pairs = copy.deepcopy(likelihood), sample.outputs(working_copy(model, trained).eval())
+    return sum(float(own.nll(logits, y) - own.nll(_SHARPER * logits, y)) for logits, y in pairs) > 0
+
+
 def has_seen(model: nn.Module, trained: Values, likelihood: object, sample: Sample) -> bool:
-    """Training leaves two marks on its own rows, and either counts.
+    """For a regression, from its tangent kernel K. Training leaves two marks on its rows, and either counts.
 
     It bends the outputs towards each target, so a row's residual leans the way in which its output stands
     out from what the other rows imply. And it removes the residuals along K's main directions first, which
