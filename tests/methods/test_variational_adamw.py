@@ -10,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from optim.methods import assert_identical, train
 from torch import nn
+from torch.optim import lr_scheduler
 
 import dither
 from dither._methods._adaptation._whitening import inverse_fourth_root
-from dither.errors import InputError
+from dither.errors import DitherWarning, InputError
 
 
 def network(inputs=8, width=16, outputs=3):
@@ -26,10 +27,11 @@ def classify(model, rows=64):
     return lambda: F.cross_entropy(model(x), (x[:, 0] > 0).long())
 
 
-def first_moves(model, **options):
-    """Adam's first step has the same length for every weight: 1.09 times its rate, with Nesterov's."""
+def first_moves(model, schedule=id, **options):
+    """Adam's first step has the same length for every weight: 1.9 times its rate, with Nesterov's."""
     optimizer = dither.VariationalAdamW(model, num_data=64, **{"steps": 10, "shrinkage": 0} | options)
     before = copy.deepcopy(model.state_dict())
+    schedule(optimizer)
     train(optimizer, classify(model))
     return {name: float((one - before[name]).abs().max()) / 1.9 for name, one in model.state_dict().items()}
 
@@ -67,7 +69,7 @@ def test_a_line_with_correlated_inputs_gets_the_exact_mean_and_the_mean_field_va
 
     posterior = optimizer.posterior()
     assert posterior.settings["kl_weight"] == 1
-    assert not {"shrinkage", "max_std_ratio"} & posterior.settings.keys()
+    assert posterior.settings["shrinkage"] == 0 and "max_std_ratio" not in posterior.settings
     for error in (posterior.mean["weight"] - mean) / std, (posterior.std["weight"] / std).log():
         standard_error = error.std(0) / math.sqrt(copies)
         assert (error.mean(0).abs() < 4 * standard_error).all()
@@ -112,6 +114,28 @@ def test_a_given_rate_is_adams_also_in_one_group():
     assert (moves["0.bias"], moves["2.bias"]) == pytest.approx((0.02, 1e-4), rel=0.01)
 
 
+def test_a_rate_that_is_set_from_outside_is_adams_and_one_that_is_multiplied_stays_a_factor():
+    def by_hand(optimizer):
+        optimizer.param_groups[0]["lr"] = 1e-3
+
+    for schedule, expected in (
+        (by_hand, 1e-3),
+        (lambda one: lr_scheduler.OneCycleLR(one, 0.025, total_steps=100), 1e-3),
+        (lambda one: lr_scheduler.LinearLR(one, 0.25), 0.005),
+    ):
+        assert first_moves(network(), schedule)["2.bias"] == pytest.approx(expected, rel=0.03)
+    assert first_moves(network(), lr_factor=0.5)["2.bias"] == pytest.approx(0.01, rel=0.01)
+
+
+def test_going_on_past_steps_is_noticed():
+    model = network()
+    optimizer = dither.VariationalAdamW(model, num_data=64, steps=12)
+    train(optimizer, classify(model), 15)
+    with pytest.warns(DitherWarning, match="past steps=12"):
+        train(optimizer, classify(model))
+    assert any("past steps=12" in one for one in optimizer.posterior().diagnose().warnings)
+
+
 def test_steps_is_a_cosine_schedule():
     found = []
     for steps in 500, None:
@@ -137,7 +161,7 @@ def test_a_networks_departures_follow_the_likelihood_and_are_shown(likelihood, r
     loss = optimizer.likelihood.nll if likelihood else F.cross_entropy
     train(optimizer, lambda: loss(model(torch.randn(4, 8)), y))
     posterior = optimizer.posterior()
-    expected = {"kl_weight": weight, "max_std_ratio": weight**0.25, "shrinkage": 10}
+    expected = {"kl_weight": weight, "max_std_ratio": max(weight, 0.316), "shrinkage": 10}
     assert {name: posterior.settings[name] for name in expected} == pytest.approx(expected, rel=0.01)
     assert any("shrinkage" in note for note in posterior.diagnose().notes)
 

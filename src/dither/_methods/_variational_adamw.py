@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from dither import _checks, _updates, likelihoods
+from dither import _checks, _updates, _warning, likelihoods
 from dither._kernels import pull
 from dither._methods._adaptation import measure_sizes, whitened
 from dither._methods._bayes_by_backprop import Backprop
@@ -17,10 +17,11 @@ from dither.schedules import Cosine
 # A step is at most this share of the tensor's size, and changes log σ by at most that.
 _STEP, _SPREAD_STEP = 0.2, 0.03
 _WARM_UP = 50
+_OVERRUN = 1.25  # times `steps`. Less may be a count of batches that was rounded down.
 _FIRST_STD = 1e-3
 # The weights forget their past over a fixed share of the run so far, so no length needs to be known.
 _SHRINKAGE, _DELAY = 10.0, 1000
-_KL_WEIGHT_FOR_LABELS = 0.01
+_KL_WEIGHT_FOR_LABELS, _LEAST_STD_RATIO = 0.01, 0.316
 
 
 class VariationalAdamW(MeanFieldOptimizer):
@@ -32,11 +33,12 @@ class VariationalAdamW(MeanFieldOptimizer):
 
     Args:
         steps: The run's length. Every rate then falls to zero along a cosine, with no scheduler.
-        lr: Adam's. By default each tensor's follows its size, and is lower if it has been trained already.
-            `group["lr"]` is then a factor on that, which starts at 1.
+        lr: If it starts at 1, it is a factor on each tensor's own rate, which follows the tensor's size and
+            is lower if that has been trained already. If it starts at any other value, it is Adam's rate.
+        lr_factor: Multiplies the means' rates.
         kl_weight: k, a number or a schedule. A network's is by default 0.01, or √(N/weights) up to 1 if
             `likelihood` is one for numbers.
-        max_std_ratio: As in `BayesByBackprop`. A network's is by default the fourth root of that default k.
+        max_std_ratio: As in `BayesByBackprop`. A network's is by default that default k, and at least 0.316.
         shrinkage: The strength of the decoupled weight decay, by default 10 for a network.
 
     The other arguments are those of `MAP`.
@@ -51,7 +53,8 @@ class VariationalAdamW(MeanFieldOptimizer):
         *,
         num_data: float,
         steps: int | None = None,
-        lr: float | Schedule | None = None,
+        lr: float | Schedule = 1.0,
+        lr_factor: float = 1.0,
         prior: Any = None,
         seed: int | None = None,
         max_grad_norm: float | None = None,
@@ -68,7 +71,11 @@ class VariationalAdamW(MeanFieldOptimizer):
         super().__init__(
             _WhitenedBackprop,
             model,
-            {"lr": 1.0 if lr is None else lr, "relative": lr is None, **adam_defaults(betas, eps)},
+            {
+                "lr": lr,
+                "lr_factor": _checks.number("lr_factor", lr_factor, above=0),
+                **adam_defaults(betas, eps),
+            },
             num_data=num_data,
             prior=prior,
             seed=seed,
@@ -82,10 +89,6 @@ class VariationalAdamW(MeanFieldOptimizer):
             max_std_ratio=max_std_ratio,
             shrinkage=shrinkage,
         )
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """As in torch. A group's own `lr` is Adam's."""
-        super().add_param_group({"relative": False} | param_group if "lr" in param_group else param_group)
 
 
 class _WhitenedBackprop(Backprop):
@@ -109,7 +112,7 @@ class _WhitenedBackprop(Backprop):
         usual = self._kl_weight_of_a_network() if is_network else 1.0
         self.kl_weight = usual if self._given_weight is None else self._given_weight
         if self.cap.ratio is None:
-            self.cap.ratio = round(usual**0.25, 3) if is_network else math.inf
+            self.cap.ratio = max(usual, _LEAST_STD_RATIO) if is_network else math.inf
         if self._shrinkage is None:
             self._shrinkage = _SHRINKAGE if is_network else 0.0
         super().begin()
@@ -125,11 +128,25 @@ class _WhitenedBackprop(Backprop):
     def before_rule(self, parts: list[ParameterStep]) -> None:
         for part in parts:
             state = part.param.state
+            # A scheduler that multiplies the rate notes where it began. Others, and loops, set Adam's.
+            state.setdefault("relative", part.group.get("initial_lr", part.group["lr"]) == 1)
             state["highest_lr"] = max(state.get("highest_lr", 0.0), part.group["lr"])
 
     def step(self) -> None:
         self._measure()
         super().step()
+        if self._schedule and self.stepper.steps == math.ceil(_OVERRUN * self._schedule.steps) + 1:
+            _warning.warn(self._overrun(), stacklevel=2)
+
+    def _overrun(self) -> str:
+        return (
+            f"The run has gone on past steps={self._schedule and self._schedule.steps}, where its rates "
+            "reached zero, and learns nothing more. steps counts batches: pass epochs * len(loader)."
+        )
+
+    def evidence(self) -> dict[str, Any]:
+        is_overrun = self._schedule and self.stepper.steps > math.ceil(_OVERRUN * self._schedule.steps)
+        return super().evidence() | ({"findings": [(self._overrun(), True)]} if is_overrun else {})
 
     def accumulate(self) -> None:
         self._measure()
@@ -143,13 +160,13 @@ class _WhitenedBackprop(Backprop):
     def _pace(self, part: ParameterStep) -> float:
         steps, schedule = self.stepper.steps, self._schedule
         warm_up = _WARM_UP if schedule is None else min(_WARM_UP, schedule.steps / 10)
-        pace = min((steps + 1) / warm_up, 1.0) if part.group["relative"] else 1.0
+        pace = min((steps + 1) / warm_up, 1.0) if part.param.state["relative"] else 1.0
         return part.group["lr"] * pace * (schedule(steps) if schedule else 1.0)
 
     def adam_options(self, part: ParameterStep) -> dict[str, Any]:
         state = part.param.state
-        unit = _STEP * state["size"] * state["share"] if part.group["relative"] else 1.0
-        return part.group | {"lr": self._pace(part) * unit}
+        unit = _STEP * state["size"] * state["share"] if state["relative"] else 1.0
+        return part.group | {"lr": self._pace(part) * part.group["lr_factor"] * unit}
 
     def update(
         self, part: ParameterStep, prior_scale: float, clip: float, draws: int, offsets: Offsets
@@ -176,9 +193,5 @@ class _WhitenedBackprop(Backprop):
         return update._replace(rho_rates=rho_rates, ahead=1 - update.rates.beta1, kept=math.exp(-decay))
 
     def settings(self) -> dict[str, Any]:
-        known = [param.label for param in self.trained.params if param.state.get("share", 1) < 1]
-        return (
-            super().settings()
-            | ({"shrinkage": self._shrinkage} if self._shrinkage else {})
-            | ({"trained_already": len(known)} if known else {})
-        )
+        known = sum(param.state.get("share", 1) < 1 for param in self.trained.params)
+        return super().settings() | {"shrinkage": self._shrinkage, "trained_already": known}

@@ -12,8 +12,8 @@ from dither._training._cost import cost_of_a_row
 AUTO, SAMPLER, VARIATIONAL = "auto", SGHMC.traits.name, VariationalAdamW.traits.name
 # Multiply-adds. A sampler needs batches of some hundred rows, and many steps.
 _CHEAP_ROW = 40_000
-# On fewer, the spread matters most, and a cold posterior has too little.
-_FEW_ROWS = 1000
+# On fewer, the spread matters most, and a cold posterior has too little. But a sampler must burn in.
+_FEW_ROWS, _FEWEST_STEPS = 1000, 2000
 _OF_ANY_METHOD = {"num_data", "max_grad_norm", "fused"}
 
 
@@ -31,7 +31,9 @@ def asks_for_sampling(
     return bool(keywords or compiled or goes_on or has_own_options) or prior is not None
 
 
-def affordable_method(model: nn.Module, trained: Values, source: Source) -> str:
+def affordable_method(model: nn.Module, trained: Values, source: Source, steps: int) -> str:
+    """`steps` is the length that the sampler's run would have."""
     matrices = sum(tensor.ndim > 1 for tensor in trained.values())
-    can_sample = matrices < 2 or source.rows <= _FEW_ROWS or cost_of_a_row(model, source) <= _CHEAP_ROW
+    suits_few_rows = source.rows <= _FEW_ROWS and steps >= _FEWEST_STEPS
+    can_sample = matrices < 2 or suits_few_rows or cost_of_a_row(model, source) <= _CHEAP_ROW
     return SAMPLER if can_sample else VARIATIONAL

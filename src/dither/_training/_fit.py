@@ -152,7 +152,7 @@ def fit(
             if is_auto and saved is not None:
                 method = VARIATIONAL if saved["run"]["method"] == repr(VARIATIONAL) else SAMPLER
             elif is_auto and not asks_for_sampling(options, prior, groups, start, compiled):
-                method = affordable_method(model, trained, source)
+                method = affordable_method(model, trained, source, plan.steps)
             # A tuned sampler gains from large batches. Otherwise an epoch keeps its number of steps.
             if head and not (plan.is_tuned and epochs is None):
                 batch_size = plan.batch_size

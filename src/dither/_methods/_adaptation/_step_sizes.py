@@ -11,6 +11,7 @@ from dither._optim import ParameterState, TrainedParameters
 _SIZE_OF_A_VECTOR = 0.1
 # The changes of L trained matrices add up in the output, so each takes 1/(L + this) of a fresh one's step.
 _FEWEST_SHARERS = 4
+_SHARE_OF_AN_ADAPTER = 0.5
 
 
 def measure_sizes(trained: TrainedParameters, params: list[ParameterState]) -> None:
@@ -27,9 +28,10 @@ def measure_sizes(trained: TrainedParameters, params: list[ParameterState]) -> N
     known.update(param.name for param in params if param.prior.center is not None)
     if trained.sharding is not None:
         known, sharers = trained.sharding.ranks.sent_by(0, (known, sharers))
+    share = 1 / (sharers + _FEWEST_SHARERS) if sharers else _SHARE_OF_AN_ADAPTER
     for param in params:
         param.state["size"] = _size(param)
-        param.state["share"] = 1 / (sharers + _FEWEST_SHARERS) if param.name in known else 1.0
+        param.state["share"] = share if param.name in known else 1.0
 
 
 def _is_plain(tensor: Tensor) -> bool:

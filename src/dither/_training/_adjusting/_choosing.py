@@ -77,10 +77,10 @@ def choose(
     )
     if known and not (is_outweighed or (has_seen and weights <= _SMALL_MODULE)):
         chosen = _keeping_what_is_known(chosen, working, source, sample, unexplained)
+        # Rows that the module has seen would only make it surer, under a prior that is wider or tempered.
         if unexplained is not None and _seen.has_seen_labels(*_as_started(working), likelihood, sample):
             chosen = replace(chosen, keeps_width=True)
-        # Tempering would loosen that prior, and rows that the module has seen would only make it surer.
-        if plan.follows_the_module and unexplained is not None and problem.start is None:
+        if plan.follows_the_module and (has_seen or chosen.keeps_width) and problem.start is None:
             chosen = replace(chosen, options=chosen.options | {"kl_weight": 1.0})
     if not can_overfit or source.rows < _cross_validation.FEWEST_ROWS:
         return chosen
