@@ -57,6 +57,15 @@ def test_a_run_goes_on_by_the_method_that_began_it(method, tmp_path):
     assert fit(network(), rows(1200), start=first).settings["method"] == method
 
 
+def test_no_chain_takes_a_fresh_network_for_a_trained_one():
+    model = network()
+    nn.init.zeros_(model[2].bias)
+    with torch.no_grad():
+        model[0].bias.clamp_(min=10**-0.5)  # the edge of torch's range, which any noise crosses
+    for chains in 1, 2:
+        assert fit(model, rows(1200), epochs=1, chains=chains).settings["trained_already"] == 0
+
+
 def test_validation_calibrates_only_the_variational_fit_that_was_not_named():
     data, held_out, x = rows(1200), rows(300, seed=1), rows(20, seed=2)[0]
     named = fit(network(), data, validation=held_out, method="vadamw")

@@ -21,7 +21,10 @@ def measure_sizes(trained: TrainedParameters, params: list[ParameterState]) -> N
     own = {name: getattr(one, "_local_tensor", one).detach() for name, one in named.items()}
     # A frozen tensor may be quantised or offloaded.
     own = {name: one for name, one in own.items() if _is_plain(one)}
-    known = set(up_to_last_learned(own))
+    # The module may hold a draw, whose noise would pass for training.
+    own |= {one.name: one.spread(one.state["mean"]) for one in trained.params if one.has_spread}
+    # A bias alone proves little: a later chain's is drawn anew, and so leaves torch's range.
+    known = set(up_to_last_learned(own) if any(map(has_structure, own.values())) else ())
     if known:  # A trained network may end in a normalisation, whose vectors tell nothing.
         known.update(itertools.takewhile(lambda name: own[name].ndim < 2, list(own)[len(known) :]))
     sharers = sum(one.name in known and has_structure(own[one.name]) for one in trained.params)
