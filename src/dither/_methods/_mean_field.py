@@ -150,7 +150,7 @@ class MeanFieldFit(Method):
         self.swap.add(random)
 
     def step(self) -> None:
-        parts, clip = self._checked_gradients()
+        parts, clip = self.checked_gradients()
         if self._trace.is_due(self.stepper.steps) and self.trained.takes_readings:
             self._take_reading(parts)
         self.cap.follow(self.stepper.steps, self.swap.params)
@@ -162,7 +162,7 @@ class MeanFieldFit(Method):
 
     def accumulate(self) -> None:
         try:
-            self._apply(*self._checked_gradients(), draws=0)
+            self._apply(*self.checked_gradients(), draws=0)
         except BaseException:
             pin_padding(self.trained.params)
             self.swap.end_passes()
@@ -171,7 +171,7 @@ class MeanFieldFit(Method):
         pin_padding(self.trained.params)
         self.swap.note_step()
 
-    def _checked_gradients(self) -> tuple[list[ParameterStep], float]:
+    def checked_gradients(self) -> tuple[list[ParameterStep], float]:
         if self._accumulated and self.stepper.grad_scale is not None:
             self._drop_sums()
             raise StateError(

@@ -133,7 +133,6 @@ class _WhitenedBackprop(Backprop):
             state["highest_lr"] = max(state.get("highest_lr", 0.0), part.group["lr"])
 
     def step(self) -> None:
-        self._measure()
         super().step()
         if self._schedule and self.stepper.steps == math.ceil(_OVERRUN * self._schedule.steps) + 1:
             _warning.warn(self._overrun(), stacklevel=2)
@@ -148,14 +147,12 @@ class _WhitenedBackprop(Backprop):
         is_overrun = self._schedule and self.stepper.steps > math.ceil(_OVERRUN * self._schedule.steps)
         return super().evidence() | ({"findings": [(self._overrun(), True)]} if is_overrun else {})
 
-    def accumulate(self) -> None:
-        self._measure()
-        super().accumulate()
-
-    def _measure(self) -> None:
-        """Not before the first gradient, since a checkpoint may be loaded until then."""
+    def checked_gradients(self) -> tuple[list[ParameterStep], float]:
+        found = super().checked_gradients()
+        # Not before the first gradient, since a checkpoint may be loaded until then.
         if new := [param for param in self.trained.params if "size" not in param.state and param.size]:
             measure_sizes(self.trained, new)
+        return found
 
     def _pace(self, part: ParameterStep) -> float:
         steps, schedule = self.stepper.steps, self._schedule
