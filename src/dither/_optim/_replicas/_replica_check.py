@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from dither._distributed import Ranks, differences
 from dither._optim._method import Method
@@ -95,15 +96,9 @@ def _settings(method: Method) -> dict[str, Any]:
 
 def _states(params: list[ParameterState]) -> list[Any]:
     """A digest of each parameter's weights and state."""
-    tensors = [
-        [param.tensor, *(value for _, value in sorted(param.state.items()) if isinstance(value, Tensor))]
-        for param in params
-    ]
-    sums = iter(digests(tensor for own in tensors for tensor in own))
-    return [
-        ([next(sums) for _ in own], {k: v for k, v in param.state.items() if not isinstance(v, Tensor)})
-        for param, own in zip(params, tensors, strict=True)
-    ]
+    leaves = [tree_leaves([param.tensor, sorted(param.state.items())]) for param in params]
+    sums = iter(digests(one for own in leaves for one in own if isinstance(one, Tensor)))
+    return [[next(sums) if isinstance(one, Tensor) else one for one in own] for own in leaves]
 
 
 def _unlike(params: list[ParameterState], states: list[list[Any]]) -> list[ParameterState]:
