@@ -1,7 +1,7 @@
 """Trains the MNIST network of Blundell et al. (2015). Several experiments share its results."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +26,10 @@ class Recipe:
     lr: float
     options: dict[str, Any] = field(default_factory=dict)
     dropout: tuple[float, float] = (0.0, 0.0)  # of the pixels, and of the hidden units
+    falls: bool = True  # whether the rate does
 
     def but(self, **options: Any) -> "Recipe":
-        return Recipe(self.optimizer, self.lr, self.options | options, self.dropout)
+        return replace(self, options=self.options | options)
 
     @property
     def samples(self) -> bool:
@@ -107,6 +108,7 @@ class Trainer:
         elif "temperature" in options:
             options |= {"burn_in": steps - 1, "thin": 1}
         # A sampler must keep moving, or its draws would all be the same.
-        lr = Cosine(recipe.lr, steps, last=recipe.lr / 3 if recipe.samples else 0.0)
+        last = recipe.lr / 3 if recipe.samples else 0.0
+        lr = Cosine(recipe.lr, steps, last=last) if recipe.falls else recipe.lr
         kind = getattr(dither, recipe.optimizer)
         return kind(model, num_data=len(self.data.train[1]), lr=lr, **options), burn_in

@@ -149,10 +149,10 @@ def test_a_subclass_needs_only_a_distribution():
     ("likelihood", "width", "y", "words"),
     [
         (lk.Categorical(), 3, [0, 3], "Label 3 is out of range"),
-        (lk.Categorical(), 3, [0, -100], "Label -100 is out of range"),
+        (lk.Categorical(), 3, [0, -1], "Label -1 is out of range"),
         (lk.Categorical(), 3, [0, 0.5], "whole numbers, got 0.5"),
         (lk.Categorical(), 3, [0, np.nan], "NaN in row 1"),
-        (lk.Categorical(), 3, [[1, 0, 0], [0, 1, 0]], r"y has shape \(2, 3\)"),
+        (lk.Categorical(), 3, [[1, 0, 1], [0, 1, 0]], "add up to 1"),
         (lk.Categorical(), 3, ["cat", "dog"], "array of numbers"),
         (lk.Categorical(), 1, [0, 1], "bernoulli"),
         (lk.Bernoulli(), 1, [-1, 1], "Label -1 is out of range"),

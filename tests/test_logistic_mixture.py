@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dither import likelihoods
-from dither._prediction._predictive import predictive
+from dither._prediction._predictive import Predictor
 from dither._prediction._transforms import Transform
 from dither.likelihoods._warped_mixture import Scale
 
@@ -28,7 +28,7 @@ def prediction(scale, seed, draws=3):
     )
     outputs[..., 1] -= seed % 4  # down to spreads far below a step
     mixture = likelihoods._LogisticMixture(0.001, [scale])
-    return predictive(outputs, torch.full((draws,), 1 / draws), [mixture] * draws, Transform(()))
+    return Predictor(torch.full((draws,), 1 / draws), [mixture] * draws, Transform(()))(outputs)
 
 
 def on_a_grid(p):

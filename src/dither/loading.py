@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from dither import _archive
@@ -13,6 +14,7 @@ from dither.errors import FileError, InputError
 __all__ = ["load"]
 
 
+@torch.inference_mode(False)
 def load(
     path: PathLike,
     model: nn.Module | None = None,

@@ -1,4 +1,4 @@
-"""Scores for predictions. Each returns a float; lower is better except for `accuracy` and `auroc`.
+"""Scores for predictions. Lower is better, except for `accuracy` and `auroc`.
 
 `prediction` is what `Posterior.predict` returns. The classification scores also take an array of
 probabilities: the classes on axis 1 or the last, or shape (rows,) for the probability of a 1.
@@ -13,18 +13,33 @@ from torch import Tensor
 from dither import _checks, likelihoods
 from dither.errors import InputError
 
-__all__ = ["accuracy", "auroc", "brier", "calibration_error", "coverage", "crps", "nll"]
+__all__ = [
+    "accuracy",
+    "aurc",
+    "auroc",
+    "brier",
+    "calibration_error",
+    "coverage",
+    "crps",
+    "nll",
+    "risk_coverage",
+]
 
 _BINS = 15
+_DOUBTS = ("entropy", "aleatoric", "epistemic", "std", "aleatoric_std", "epistemic_std")
 
 
 def nll(prediction: Any, y: Any) -> float:
-    """The mean negative log-likelihood of a row, in nats."""
-    if hasattr(prediction, "log_prob"):
+    """The mean negative log-likelihood of a row, in nats. A row without labels does not count."""
+    if hasattr(prediction, "log_prob") and not hasattr(prediction, "_labels"):
         return _mean(-prediction.log_prob(y))
-    probs, labels = _classes(prediction, y)
-    rows = len(torch.atleast_1d(_checks.tensor("y", y)))
-    return -probs.gather(1, labels[:, None]).log().sum().item() / rows
+    if hasattr(prediction, "_labels"):
+        labels, terms = prediction._labels(y), prediction.log_prob(y)
+        kept = labels.sum(-1) > 0 if labels.is_floating_point() else labels >= 0
+    else:
+        probs, labels, kept = _with_labels(prediction, y)
+        terms = torch.xlogy(_as_shares(labels, probs), probs).flatten(1).sum(1)
+    return _mean(-terms[kept.reshape(len(kept), -1).any(1)] if len(kept) else terms)
 
 
 def accuracy(prediction: Any, y: Any) -> float:
@@ -35,8 +50,8 @@ def accuracy(prediction: Any, y: Any) -> float:
 
 def brier(prediction: Any, y: Any) -> float:
     """The squared error of the probabilities: summed over classes, or of the one probability of a 1."""
-    probs, labels = _classes(prediction, y)
-    error = (probs - torch.nn.functional.one_hot(labels, probs.shape[1])).square()
+    probs, labels, kept = _with_labels(prediction, y)
+    error = (probs - _as_shares(labels, probs))[kept].square()
     return _mean(error[:, 1] if _is_binary(prediction) else error.sum(1))
 
 
@@ -76,6 +91,45 @@ def auroc(familiar: Any, unfamiliar: Any) -> float:
     return float(roc_auc_score(np.repeat([0, 1], [len(below), len(above)]), np.append(below, above)))
 
 
+def risk_coverage(prediction: Any, y: Any, *, score: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """For each share of the targets that is answered, least doubtful first, the error on those.
+
+    The error is the share of wrong labels, or a regression's mean squared error. `score` is the doubt about
+    each target: an array, or the name of a field. By default it is 1 - `confidence`, or a regression's `std`.
+    Targets with the same score count as taken in a random order.
+    """
+    if hasattr(prediction, "interval"):
+        mean = prediction.mean.detach().cpu().double()
+        losses = (
+            mean - _checks.finite("y", _checks.matched(y, mean.shape, "the predictions")).cpu()
+        ).square()
+        kept, doubt = torch.ones_like(losses, dtype=torch.bool), prediction.std
+    else:
+        probs, labels, kept = _with_labels(prediction, y)
+        losses = 1 - _as_shares(labels, probs).gather(-1, probs.argmax(-1, keepdim=True))[..., 0]
+        # The other classes' total keeps the digits that 1 - p has lost.
+        doubt = probs.scatter(-1, probs.argmax(-1, keepdim=True), 0).sum(-1)
+    if isinstance(score, str):
+        fields = [name for name in _DOUBTS if hasattr(prediction, name)]
+        score = getattr(prediction, _checks.one_of("score", score, fields))
+    doubt = _checks.finite("score", _checks.tensor("score", doubt if score is None else score)).detach().cpu()
+    if doubt.shape != losses.shape and _checks.spare_axis(doubt.shape, losses.shape) is None:
+        raise InputError(f"score has shape {tuple(doubt.shape)}, but the targets have {tuple(losses.shape)}.")
+    if not kept.any():
+        raise InputError("There are no rows to score.")
+    _, group, sizes = np.unique(
+        doubt.reshape(kept.shape)[kept].double(), return_inverse=True, return_counts=True
+    )
+    ordered = np.repeat(np.bincount(group, losses[kept]) / sizes, sizes)
+    answered = np.arange(1, len(ordered) + 1)
+    return answered / len(ordered), ordered.cumsum() / answered
+
+
+def aurc(prediction: Any, y: Any, *, score: Any = None) -> float:
+    """The area under the `risk_coverage` curve: the mean error over all the shares that could be answered."""
+    return float(risk_coverage(prediction, y, score=score)[1].mean())
+
+
 def _scores(name: str, values: Any) -> np.ndarray:
     scores = _checks.finite(name, _checks.tensor(name, values)).detach().cpu().double()
     if not scores.numel() or scores.numel() != len(torch.atleast_1d(scores)):
@@ -112,7 +166,19 @@ def _class_axis(probs: Tensor, y: Tensor) -> int:
 
 
 def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
-    """Probabilities of shape (labels, classes), and the labels."""
+    """Probabilities of shape (labels, classes), and the labels. A soft one counts as its likeliest class."""
+    probs, labels, kept = _with_labels(prediction, y)
+    return probs[kept], labels[kept].argmax(-1) if labels.is_floating_point() else labels[kept]
+
+
+def _as_shares(labels: Tensor, probs: Tensor) -> Tensor:
+    if labels.is_floating_point():
+        return labels.to(probs)
+    return (labels[..., None] == torch.arange(probs.shape[-1])).to(probs)
+
+
+def _with_labels(prediction: Any, y: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Probabilities with the classes last, indices or soft labels, and which of those are not ignored."""
     if hasattr(prediction, "log_prob") and not hasattr(prediction, "probs"):
         raise InputError(f"This score needs class probabilities, got a {type(prediction).__name__}.")
     probs = _checks.tensor("prediction", getattr(prediction, "probs", prediction)).detach().cpu().double()
@@ -127,9 +193,12 @@ def _classes(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
     # Loose enough for probabilities worked out in half precision.
     if _checks.finite("prediction", probs).min() < 0 or (probs.sum(-1) - 1).abs().max() > 0.02:
         raise InputError("prediction must hold probabilities that add up to 1. Are these logits?")
-    # An estimator's prediction takes the user's own labels.
-    numbers = prediction._transform.standard(y) if hasattr(prediction, "_transform") else y
-    labels = likelihoods.Categorical._labels(numbers, probs.shape).cpu()
-    if not (labels >= 0).any():
+    if hasattr(prediction, "_labels"):
+        labels = prediction._labels(y).cpu()
+    elif _is_binary(prediction):
+        labels = likelihoods.Bernoulli()._read_labels(y, probs.shape).cpu()
+    else:
+        labels = likelihoods.Categorical()._read_labels(y, probs.shape).cpu()
+    if not (kept := labels.sum(-1) > 0 if labels.is_floating_point() else labels >= 0).any():
         raise InputError("There are no labels to score: all of them are padding.")
-    return probs[labels >= 0], labels[labels >= 0]
+    return probs, labels, kept

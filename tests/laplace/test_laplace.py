@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 import dither
 from benchmarks.data import digits
 from dither import metrics
-from dither._model import _one_pass
+from dither._model import _streams
 from dither.errors import InputError, StateError
 
 
@@ -200,7 +200,7 @@ def test_a_stream_is_read_once_and_must_end_as_it_says(monkeypatch):
     model, (x, y) = cnn(), images()
     rows = list(zip(x, y, strict=True))
     torch.testing.assert_close(laplace(model, Stream(iter(rows))).std, laplace(model, (x, y)).std)
-    monkeypatch.setattr(_one_pass, "_MOST_ROWS_WITHOUT_A_LENGTH", 500)
+    monkeypatch.setattr(_streams, "MOST_ROWS_WITHOUT_A_LENGTH", 500)
     with pytest.raises(InputError, match="without ending"):
         laplace(model, Stream(itertools.cycle(rows)))
     with pytest.raises(InputError, match="ended after 40 of its 50"):

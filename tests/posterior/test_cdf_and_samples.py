@@ -10,7 +10,7 @@ from torch import distributions
 
 import dither
 from dither import likelihoods as lk
-from dither._prediction._predictive import predictive
+from dither._prediction._predictive import Predictor
 from dither._prediction._transforms import Transform
 from dither.errors import InputError
 
@@ -38,7 +38,7 @@ def outputs(*shape):
 
 
 def prediction(likelihood, drawn, target_shape=None):
-    return predictive(drawn, SHARES, [likelihood] * 3, Transform(target_shape))
+    return Predictor(SHARES, [likelihood] * 3, Transform(target_shape))(drawn)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -234,5 +234,4 @@ def test_bad_input_is_named(train, x, y, given, options, words):
 def test_outputs_without_rows_are_not_batched(train, x):
     posterior = train(nn.Sequential(nn.Linear(3, 2), nn.Flatten(0)), x, torch.randn(22)).posterior()
     assert posterior.outputs(x, batch_size=4).shape == (6, 22)
-    with pytest.raises(InputError, match="each batch on its own"):
-        posterior.outputs(torch.utils.data.DataLoader(x, 4))
+    torch.testing.assert_close(posterior.outputs(torch.utils.data.DataLoader(x, 4)), posterior.outputs(x))

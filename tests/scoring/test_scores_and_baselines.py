@@ -8,7 +8,7 @@ from scipy import special
 from sklearn import metrics
 
 from dither import likelihoods
-from dither._prediction._predictive import predictive
+from dither._prediction._predictive import Predictor
 from dither._prediction._transforms import Transform
 from dither._reading._encoder import Encoder
 from dither._study.scoring import _baselines
@@ -32,7 +32,7 @@ def forecast(baseline, encoder, frame, truth):
 )
 def test_the_coverage_from_the_cdf_is_that_of_the_intervals(scale):
     outputs = 0.7 * torch.randn(1, 500, 8, dtype=torch.float64) - 2 * torch.eye(8)[1]
-    p = predictive(outputs, torch.ones(1), [likelihoods._LogisticMixture(0.001, [scale])], Transform(()))
+    p = Predictor(torch.ones(1), [likelihoods._LogisticMixture(0.001, [scale])], Transform(()))(outputs)
     (y,) = p.sample(1)
     assert _numbers(p, Truth.of(y.numpy()), 4, seed=0).coverage(0.9) == pytest.approx(coverage(p, y))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from dither._estimators._ensemble import StackedDraws
 from dither._estimators._estimator import Estimator, one_or_all
 from dither._estimators._targets import GUIDES, Posed, Targets, as_classes
-from dither._prediction import Classification, Labelled, predictive
+from dither._prediction import Classification, Labelled, Predictor
 from dither._reading import Encoded
 from dither.errors import InputError
 
@@ -125,7 +125,7 @@ class BayesianClassifier(ClassifierMixin, Estimator):
     def _distribution(self, stacks: list[StackedDraws], outputs: list[Tensor], exposure: Any) -> Any:
         columns = zip(stacks, outputs, map(Labelled, self._classes), strict=True)
         return one_or_all(
-            [predictive(own, one.shares, one.likelihoods, labels) for one, own, labels in columns]
+            [Predictor(one.shares, one.likelihoods, labels)(own) for one, own, labels in columns]
         )
 
     def _expected(self, stack: StackedDraws, outputs: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from dither import _checks, _random
 from dither._estimators._ensemble import StackedDraws
 from dither._estimators._estimator import Estimator, _generator, one_or_all
 from dither._estimators._targets import LIKELIHOODS, Posed, Targets, pose
-from dither._prediction import Regression, Rescaled, Units, predictive, thresholds
+from dither._prediction import Predictor, Regression, Rescaled, Units, thresholds
 from dither._reading import Encoded
 from dither.errors import InputError
 
@@ -159,7 +159,7 @@ class BayesianRegressor(RegressorMixin, Estimator):
         self, stacks: list[StackedDraws], outputs: list[Tensor], exposure: np.ndarray | None
     ) -> Regression:
         shares, likelihoods = stacks[0].shares, stacks[0].likelihoods
-        return predictive(outputs[0], shares, likelihoods, Rescaled(self._units, exposure, likelihoods[0]))
+        return Predictor(shares, likelihoods, Rescaled(self._units, exposure, likelihoods[0]))(outputs[0])
 
     def _expected(self, stack: StackedDraws, outputs: Tensor) -> Tensor:
         pairs = zip(stack.likelihoods, outputs, strict=True)

@@ -18,6 +18,7 @@ from dither._laplace._layers import Layer, watching
 from dither._model import Arguments, with_row_axis
 from dither._prediction import widened
 from dither.errors import InputError
+from dither.likelihoods import Bernoulli, Categorical
 
 # A row with more outputs gets random combinations of them, which are right on average.
 _MOST_EXACT, _RANDOM_COLUMNS = 16, 4
@@ -44,13 +45,13 @@ def add_batch(
     module: nn.Module, likelihood: Any, layers: list[Layer], factors: list[Factors], x: Arguments, y: Tensor
 ) -> None:
     with watching(layers) as calls:
-        outputs = with_row_axis(x.copy().call(module), x.rows, 1)
+        outputs = with_row_axis(x.copy().call(module), x, 1)
     if not (outputs < torch.inf).all():
         raise InputError("The model's outputs are not finite on some rows of data.")
     if not calls:
         return
     likelihood.nll(outputs.detach(), y.to(outputs.device))  # checks the targets
-    whitened = _whitened(likelihood.distribution(widened(outputs)), y)
+    whitened = _whitened(likelihood, widened(outputs), y)
     sizes: list[Any] = [0.0] * len(calls)
     for column in _columns(whitened):
         wanted = [call.outputs for call in calls]
@@ -71,14 +72,22 @@ def _add_products(total: Tensor, rows: Tensor) -> None:
         total += rows.square().sum(0)
 
 
-def _whitened(targets: Any, y: Tensor) -> Tensor:
+def _whitened(likelihood: Any, outputs: Tensor, y: Tensor) -> Tensor:
     """Values whose Jacobian by the outputs is a square root of F."""
+    targets = likelihood.distribution(outputs)
     if isinstance(targets, distributions.Categorical):
-        counts = (y >= 0).reshape(*targets.batch_shape, 1).to(targets.probs)  # not padding
+        own = likelihood if isinstance(likelihood, Categorical) else Categorical()
+        shape, axis = (
+            (outputs.shape, own._axis_of(outputs)) if y.shape == outputs.shape else (targets.probs.shape, -1)
+        )
+        counts = own._label_weights(own._read_labels(y, shape, axis), shape[axis])[..., None].to(
+            targets.probs
+        )
         return (counts * targets.probs).detach().sqrt() * targets.logits.nan_to_num(neginf=0.0)
     if isinstance(targets, distributions.Bernoulli):
-        logits = targets.logits
-        return (logits.sigmoid() * (-logits).sigmoid()).detach().sqrt() * logits
+        logits, binary = targets.logits, likelihood if isinstance(likelihood, Bernoulli) else Bernoulli()
+        counts = binary._label_weights(binary._read_labels(y, (*logits.shape, 2)), 2).to(logits)
+        return (counts * logits.sigmoid() * (-logits).sigmoid()).detach().sqrt() * logits
     if isinstance(targets, distributions.NegativeBinomial):
         return (targets.total_count * targets.logits.sigmoid()).detach().sqrt() * targets.logits
     if isinstance(targets, distributions.Normal | distributions.StudentT):

@@ -20,11 +20,14 @@ from dither._model import (
     Batch,
     Network,
     Tensors,
+    as_data,
     check_targets,
     copy_sharing_parameters,
+    like_of,
     one_pass,
     persistent_buffers,
     prefixed,
+    read_for,
     with_row_axis,
 )
 from dither._posterior import Kronecker, Posterior, settled
@@ -65,15 +68,22 @@ def laplace(
         raise InputError("laplace() works on a copy of the model, which cannot be made of a sharded one.")
     precision, likelihood = _precision_of(prior), _with_distribution(likelihood)
     names = None if params is None else chosen_names(params, model)
-    batches = one_pass(data, "data", _checks.count("batch_size", batch_size))
+    batches = one_pass(as_data(data, "data", likelihood), model, _checks.count("batch_size", batch_size))
 
     with torch.inference_mode(False), torch.enable_grad(), _random.private():
         generator = _random.current().manual_seed(_checks.count("seed", seed, at_least=0))
         x, y = first = next(batches)
         check_targets(Tensors(x, y))
-        likelihood = copy.deepcopy(settled(likelihood, model, x, y))
-        module = _working_copy(model)
-        x = x.to(like := next(module.parameters(), torch.empty(0)))
+        own = copy.deepcopy(settled(likelihood, model, x, y))
+        if type(own) is not type(likelihood):
+            raise InputError(
+                "The model returns a pair, and only its training knows what the second means. Pass "
+                'likelihood=dither.likelihoods.MeanAndSpread("log_variance"), or whatever it is.'
+            )
+        likelihood = own
+        module = copy_sharing_parameters(model).eval()
+        read_for(module, likelihood)
+        x = x.to(like := like_of(module))
         layers = layers_of(module, names or last_layer_names(module, x))
         module.requires_grad_(False)
         mean = {MODEL + name: one.requires_grad_() for layer in layers for name, one in layer.tensors.items()}
@@ -114,15 +124,11 @@ def _precision_of(prior: Any) -> float | None:
 
 def _with_distribution(given: Any) -> Any:
     likelihood, base = likelihoods._resolve(given), likelihoods.Likelihood
+    if isinstance(likelihood, likelihoods._Heads):
+        raise InputError("laplace() takes one output at a time. Give the others a likelihood of None.")
     if not isinstance(likelihood, base) or type(likelihood).distribution is base.distribution:
         raise InputError("laplace() needs a subclass of likelihoods.Likelihood that has a distribution().")
     return likelihood
-
-
-def _working_copy(model: nn.Module) -> nn.Module:
-    """Autograd cannot keep a tensor that was made in inference mode."""
-    own = {name: one for name, one in model.named_parameters() if one.is_inference()}
-    return copy_sharing_parameters(model, own).eval()
 
 
 def _after_fitting_noise(module: nn.Module, likelihood: Any, batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -132,7 +138,7 @@ def _after_fitting_noise(module: nn.Module, likelihood: Any, batches: Iterator[B
         while sum(len(y) for _, y in first) < _NOISE_ROWS and (batch := next(batches, None)):
             first.append(batch)
         with torch.no_grad():
-            rows = [(with_row_axis(x.copy().call(module), x.rows, 1), y) for x, y in first]
+            rows = [(with_row_axis(x.copy().call(module), x, 1), y) for x, y in first]
         if not all(outputs.isfinite().all() for outputs, _ in rows):
             raise InputError("The model's outputs are not finite on some rows of data.")
         fit_noise(likelihood, rows)

@@ -1,18 +1,19 @@
-"""A model's forward arguments, given as a tensor, a tuple or a dict, and its outputs."""
+"""A model's forward arguments, given as a tensor, a tuple, a dict or an object."""
 
-import copy
-from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from dither import _checks
-from dither.errors import DitherError, InputError
+from dither._model._calling import result_of, tensor_of
+from dither._model._nesting import is_holder, mapped, tensors_in
+from dither.errors import InputError
 
+TARGET_KEYS = ("labels", "label", "y", "target")
 Values = dict[str, Tensor]  # by name
 
 
@@ -20,6 +21,10 @@ Values = dict[str, Tensor]  # by name
 class Arguments:
     positional: tuple[Any, ...]
     named: dict[str, Any]
+    opens_objects: bool = False  # otherwise one passes untouched, like any setting
+    time_first: frozenset[str] = frozenset()  # kept with their rows first, and turned back for the model
+
+    can_be_cut: ClassVar[bool] = True
 
     @classmethod
     def of(cls, x: Any) -> "Arguments":
@@ -29,7 +34,9 @@ class Arguments:
             if not any(hasattr(value, "__array__") for value in named.values()):
                 named |= {name: _from_lists(name, v) for name, v in named.items() if is_numbers(v)}
             arguments = cls((), named)
-        elif isinstance(x, tuple) or (isinstance(x, list) and any(isinstance(v, Tensor) for v in x)):
+        elif is_holder(x):
+            arguments = cls((x,), {})
+        elif isinstance(x, tuple) or (isinstance(x, list) and any(map(_holds_tensors, x))):
             arguments = cls(tuple(x), {})
         else:
             arguments = cls((_checks.tensor("x", x),), {})
@@ -37,11 +44,13 @@ class Arguments:
             lambda value: _checks.tensor("x", value), lambda v: hasattr(v, "__array__")
         )
         if not any(value.ndim for value in arguments.tensors().values()):
+            arguments = replace(arguments, opens_objects=True)
+        if not any(value.ndim for value in arguments.tensors().values()):
             raise InputError(f"x must hold a tensor with one row for each input, got {x!r}.")
         return arguments
 
     @staticmethod
-    def join(parts: list["Arguments"]) -> "Arguments":
+    def join(parts: list[Any]) -> "Arguments":
         """The rows of arguments that have the same form, one after another."""
         columns, rows = zip(*(part.tensors().values() for part in parts), strict=True), parts[0].rows
         joined = (torch.cat(column) if column[0].shape[:1] == (rows,) else column[0] for column in columns)
@@ -49,21 +58,37 @@ class Arguments:
 
     def tensors(self) -> dict[str, Tensor]:
         """Under the names that errors call them by."""
-        if len(self.positional) == 1 and not self.named:
-            return dict(_tensors_in(self.positional[0], "x"))
-        return dict([*_tensors_in(self.positional, "x"), *_tensors_in(self.named, "x")])
+        alone = len(self.positional) == 1 and not self.named
+        parts = self.positional if alone else (self.positional, self.named)
+        return dict(pair for part in parts for pair in tensors_in(part, "x", objects=self.opens_objects))
 
     @property
     def rows(self) -> int:
         return next(len(value) for value in self.tensors().values() if value.ndim)
 
-    def checked(self) -> "Arguments":
+    @property
+    def calls(self) -> list["Arguments"]:
+        """The calls of the model that it stands for."""
+        return [self]
+
+    def checked(self) -> Self:
         for name, value in self.tensors().items():
+            # An object may bring targets that are not all known.
+            if self.opens_objects and any(repr(key) in name for key in TARGET_KEYS):
+                continue
             # An additive attention mask holds -inf on purpose.
             _checks.finite(
                 name, value.clamp(min=0) if "mask" in name and value.is_floating_point() else value
             )
         return self
+
+    def turned(self, rows: int) -> "Arguments | None":
+        """With this many rows first, if the first tensor has them on its second axis."""
+        found = {n: v.shape[1:2] == (rows,) and len(v) != rows for n, v in self.tensors().items() if v.ndim}
+        if not next(iter(found.values())):
+            return None
+        names = frozenset(name for name, has_rows in found.items() if has_rows)
+        return replace(self._transposed(names), time_first=names)
 
     def take(self, index: slice | Tensor) -> "Arguments":
         """These rows of every tensor that has a row for each input. Other arguments pass whole."""
@@ -82,49 +107,35 @@ class Arguments:
     def detach(self) -> "Arguments":
         return self._map(Tensor.detach, lambda value: isinstance(value, Tensor) and value.requires_grad)
 
+    def result(self, model: nn.Module) -> Any:
+        """Whatever the model returns."""
+        x = self._transposed(self.time_first) if self.time_first else self
+
+        def shapes() -> str:
+            return ", ".join(f"{name} {tuple(v.shape)} {v.dtype}" for name, v in x.tensors().items())
+
+        return result_of(model, x.positional, x.named, shapes)
+
     def call(self, model: nn.Module) -> Tensor:
-        """The model's output tensor. A structured output gives its `logits`."""
-        try:
-            result = model(*self.positional, **self.named)
-        except (RuntimeError, IndexError) as error:
-            if isinstance(error, DitherError | torch.OutOfMemoryError):
-                raise
-            shapes = ", ".join(f"{name} {tuple(v.shape)} {v.dtype}" for name, v in self.tensors().items())
-            raise _ForwardError(f"The model failed on inputs of shape {shapes}: {error}") from error
-        outputs = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
-        # A Hugging Face model with return_dict=False. Given labels, it puts a loss before the logits.
-        if type(result) is tuple and hasattr(model, "config"):
-            outputs = next(iter(result[self.named.get("labels") is not None :]), None)
-        if not isinstance(outputs, Tensor):
-            fields = f" of {list(result)}" if isinstance(result, Mapping) else ""
-            raise InputError(
-                f"The model returned a {type(result).__name__}{fields}. It must return a tensor, or "
-                "something with `logits`; wrap it in a module that picks the output."
-            )
-        return outputs
+        """The model's output tensor."""
+        return tensor_of(model, self.result(model), self.named)
+
+    def _transposed(self, names: frozenset[str]) -> "Arguments":
+        own = iter(self.tensors())
+        return self._map(
+            lambda value: value.transpose(0, 1).contiguous() if next(own) in names else value,
+            lambda value: isinstance(value, Tensor),
+        )
 
     def _map(self, function: Callable[[Any], Any], applies: Callable[[Any], bool]) -> "Arguments":
-        def visit(value: Any) -> Any:
-            if applies(value):
-                return function(value)
-            if type(value) is dict:
-                return {name: visit(item) for name, item in value.items()}
-            if isinstance(value, UserDict):  # such as a tokenizer's BatchEncoding
-                value = copy.copy(value)
-                value.data = visit(value.data)
-            return type(value)(map(visit, value)) if type(value) in (tuple, list) else value
-
-        return Arguments(visit(self.positional), visit(self.named))
+        objects = self.opens_objects
+        positional = tuple(mapped(one, function, applies, objects=objects) for one in self.positional)
+        named = {name: mapped(one, function, applies, objects=objects) for name, one in self.named.items()}
+        return Arguments(positional, named, objects, self.time_first)
 
 
-def _tensors_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, UserDict):
-        yield from _tensors_in(value.data, name)
-    elif type(value) in (dict, tuple, list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, f"{name}[{key!r}]")
+def _holds_tensors(value: Any) -> bool:
+    return is_holder(value) or any(True for _ in tensors_in(value, ""))
 
 
 def is_numbers(value: Any) -> bool:
@@ -141,10 +152,6 @@ def _from_lists(name: str, rows: list[Any]) -> Tensor:
     return _checks.tensor(f"x[{name!r}]", rows)
 
 
-class _ForwardError(InputError, RuntimeError):
-    """Still a RuntimeError, for callers that catch what their model raises."""
-
-
 def take_rows(values: Tensor, index: slice | Tensor) -> Tensor:
     return values[index] if isinstance(index, slice) else values.index_select(0, index.to(values.device))
 
@@ -153,15 +160,13 @@ def cast(value: Tensor, like: Tensor) -> Tensor:
     return value.to(like.device, like.dtype if value.is_floating_point() else value.dtype)
 
 
+def like_of(module: nn.Module) -> Tensor:
+    """A tensor with the dtype and device that real inputs should have."""
+    tensors = (one for part in (module.parameters(), module.buffers()) for one in part)
+    return next((one for one in tensors if one.is_floating_point()), torch.empty(0))
+
+
 Batch = tuple[Arguments, Tensor]
-
-
-def checked_batch(x: Any, y: Any) -> Batch:
-    arguments, targets = Arguments.of(x).checked(), _checks.finite("y", _checks.tensor("y", y)).detach()
-    if targets.shape[:1] != (arguments.rows,):
-        raise InputError(f"x has {arguments.rows} rows, but y has shape {tuple(targets.shape)}.")
-    # Features that still carry a graph would send gradients into the module that made them.
-    return arguments.detach(), targets
 
 
 def spread_rows(rows: int, most: int) -> Tensor:

@@ -12,46 +12,35 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dither._model._arguments import Arguments, Values
 from dither._model._batches import without_targets
 from dither._model._network import MODEL, Network
-from dither._model._splitting import in_batches, joined, with_row_axis
-from dither.errors import InputError
-
-# The graph holds every activation several times over.
-_MOST_ROWS = 256
+from dither._model._splitting import with_row_axis
 
 
 class Linearised:
     """J·v is the derivative of uᵀJ·v by u. So the model runs once, and a draw costs one backward pass."""
+
+    most_rows = 256  # in a batch, since the graph holds every activation several times over
 
     def __init__(self, network: Network, center: Values, fixed: Values, draws: Iterable[Values]) -> None:
         self._like, self._module = network.like, network.holding(fixed | center, fixed)
         self._offsets = [[(draw[name] - at).to(self._like) for name, at in center.items()] for draw in draws]
         self._weights = [self._module.get_parameter(n.removeprefix(MODEL)).requires_grad_() for n in center]
 
-    def run(self, batches: Iterable[Arguments], batch_size: int | None) -> Tensor:
-        """As `Network.run`. Inputs that require grad are followed."""
-        if torch._C._are_functorch_transforms_active():
-            raise InputError("torch.func cannot follow a linearised posterior. Use torch.autograd.grad.")
-        batch_size = batch_size and min(batch_size, _MOST_ROWS)
+    def each_draw(self, x: Arguments, batch_size: int | None) -> Iterator[Tensor]:
+        """As `Network.each_draw` gives. Inputs that require grad are followed."""
+        x = without_targets(x, self._module).to(self._like)
+        if followed := [one for one in x.tensors().values() if one.requires_grad and torch.is_grad_enabled()]:
+            return iter(_Followed.apply(self, x, batch_size, *followed))
+        return self.outputs(x, batch_size)
 
-        def each_draw(x: Arguments) -> Tensor:
-            followed = [one for one in x.tensors().values() if one.requires_grad]
-            return _Followed.apply(self, x, batch_size, *followed)
-
-        parts, rows = [], []
-        for x in batches:
-            x = without_targets(x, self._module).to(self._like)
-            found = in_batches(each_draw, lambda some: self.outputs(some, batch_size, 1)[0], x, batch_size)
-            parts.append(each_draw(x) if found is None else found)
-            rows.append(x.rows)
-        return joined(parts, rows)
-
-    def outputs(self, x: Arguments, batch_size: int | None, draws: int | None = None) -> Tensor:
+    def outputs(self, x: Arguments, batch_size: int | None) -> Iterator[Tensor]:
         with _twice_differentiable():
-            outputs = with_row_axis(x.detach().copy().call(self._module), x.rows, batch_size)
+            outputs = with_row_axis(x.detach().copy().call(self._module), x, batch_size)
             u = torch.zeros_like(outputs, requires_grad=True)
             pulled = grad(outputs, self._weights, u, create_graph=True, materialize_grads=True)
-            changes = [grad(pulled, u, offset, retain_graph=True)[0] for offset in self._offsets[:draws]]
-        return outputs.detach() + torch.stack(changes)
+        for offset in self._offsets:
+            with _twice_differentiable():
+                change = grad(pulled, u, offset, retain_graph=True)[0]
+            yield outputs.detach() + change
 
     def input_gradients(self, x: Arguments, by_outputs: Tensor) -> tuple[Tensor, ...]:
         with _twice_differentiable():
@@ -74,7 +63,7 @@ class _Followed(torch.autograd.Function):
         ctx: Any, model: Linearised, x: Arguments, batch_size: int | None, *_inputs: Tensor
     ) -> Tensor:
         ctx.model, ctx.x = model, x
-        return model.outputs(x, batch_size)
+        return torch.stack(list(model.outputs(x, batch_size)))
 
     @staticmethod
     @torch.autograd.function.once_differentiable

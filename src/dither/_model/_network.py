@@ -1,20 +1,24 @@
 """A posterior's private copy of the model, through which it runs its draws."""
 
+import contextlib
 import copy
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dither._archive import fingerprint
-from dither._model._arguments import Arguments, Values
+from dither._model._arguments import Arguments, Values, like_of
 from dither._model._batches import without_targets
-from dither._model._splitting import Model, in_batches, joined, split, with_row_axis
+from dither._model._calling import read_for
+from dither._model._copying import copy_sharing_parameters, is_compressed
+from dither._model._splitting import EachDraw, in_batches, joined, stacked, with_row_axis
 from dither._model._tracing import SharedPasses, varying_names
-from dither.errors import InputError, StateError
+from dither.errors import StateError
 
 MODEL, LIKELIHOOD = "model.", "likelihood."
 
@@ -38,43 +42,57 @@ class Network:
         self.fingerprint = fingerprint(self.frozen)
         self._versions = self._frozen_versions()
         self._lock = threading.Lock()
+        # The weights that `forward` writes to get copies of a draw, as all do until a pass has shown which.
+        self._written: list[str] | None = None
 
-    def run(
-        self, draws: Iterable[Values], inputs: Arguments | Iterable[Arguments], batch_size: int | None
-    ) -> Tensor:
-        """The outputs of each draw, stacked.
+    def run(self, draws: Iterable[Values], x: Arguments, batch_size: int | None) -> Tensor:
+        """The outputs of each draw, stacked. With a `batch_size`, `draws` must be fit to iterate again."""
+        return joined(in_batches(self.each_draw(draws, batch_size), stacked, x, batch_size))
 
-        If `draws` can be iterated again, what does not depend on them runs once. For inputs that come in
-        batches it must be so.
-        """
-        self._check_frozen()
-        if isinstance(inputs, Arguments):
-            inputs = without_targets(inputs, self.module)
-        with self._lock, torch.no_grad():
-            tensors = prefixed(MODEL, [*self.module.named_parameters(), *self.module.named_buffers()])
-            like, load = self.like, functools.partial(load_draw, tensors)
-            varying = varying_names(tensors, draws)
-            passes = SharedPasses(self.module, tensors, varying, load)
+    def each_draw(self, draws: Iterable[Values], batch_size: int | None, *, shares: bool = True) -> EachDraw:
+        """If it `shares` and `draws` can be iterated again, what does not depend on them runs once."""
+        tensors = prefixed(MODEL, [*self.module.named_parameters(), *self.module.named_buffers()])
+        loaded: Values = {}
+        versions: dict[str, int] = {}
 
-            def loaded_draw(batch: Arguments) -> Tensor:
-                return with_row_axis(batch.to(like).copy().call(self.module), batch.rows, batch_size).clone()
+        def load(values: Values) -> None:
+            own = self.trained if self._written is None else self._written
+            loaded.update((name, values[name]) for name in own if name in values)
+            load_draw(
+                tensors, values | {name: value.clone() for name, value in loaded.items() if name in own}
+            )
+            versions.update((name, tensors[name]._version) for name in own)
 
-            def first_draw(batch: Arguments) -> Tensor:
-                load(next(iter(draws)))
-                return loaded_draw(batch)
+        with _plain_passes():
+            passes = SharedPasses(
+                self.module, tensors, varying_names(tensors, draws) if shares else set(), load
+            )
 
-            def each_draw(batch: Arguments) -> Tensor:
-                outputs = passes.outputs(draws, batch.to(like))
-                return torch.stack([with_row_axis(one, batch.rows, batch_size) for one in outputs])
+        def step(outputs: Iterator[Tensor]) -> Tensor | None:
+            with self._lock, _plain_passes():
+                found = next(outputs, None)
+                if self._written is None and loaded:
+                    self._written = [n for n, v in loaded.items() if _has_changed(tensors[n], v, versions[n])]
+            return found
 
-            if isinstance(inputs, Arguments) and not varying:
-                return _draw_by_draw(draws, load, loaded_draw, inputs, batch_size)
-            parts, rows = [], []
-            for whole in [inputs] if isinstance(inputs, Arguments) else inputs:
-                found = in_batches(each_draw, first_draw, whole, batch_size)
-                parts.append(each_draw(whole) if found is None else found)
-                rows.append(whole.rows)
-            return joined(parts, rows)
+        def each_draw(x: Arguments) -> Iterator[Tensor]:
+            self._check_frozen()
+            outputs = passes.outputs(draws, without_targets(x, self.module).to(self.like))
+            # No name holds an output, which may be large, while the next is made.
+            shaped = functools.partial(with_row_axis, x=x, batch_size=batch_size)
+            return map(
+                shaped, itertools.takewhile(lambda one: one is not None, map(step, itertools.repeat(outputs)))
+            )
+
+        return each_draw
+
+    def read_for(self, likelihood: Any) -> "Network":
+        """A twin that gives another part of the model's result."""
+        twin = copy.copy(self)
+        with self._lock:
+            twin.module = copy_sharing_parameters(self.module)
+        read_for(twin.module, likelihood)
+        return twin
 
     def holding(self, values: Values, lasting: Values) -> nn.Module:
         """A module of its own for one draw, which a backward pass will find as the forward pass left it.
@@ -97,7 +115,7 @@ class Network:
         """A tensor with the dtype and device that inputs should have."""
         if self.trained:
             return self.module.get_parameter(self.trained[0].removeprefix(MODEL))
-        return next(iter([*self.module.parameters(), *self.module.buffers()]))
+        return like_of(self.module)
 
     def _frozen_versions(self) -> list[int]:
         return [value._version for value in self.frozen.values()]
@@ -121,7 +139,7 @@ class Network:
 
 def load_draw(tensors: Values, values: Values) -> None:
     for name, value in values.items():
-        if name in tensors and _is_compressed(value):  # setting its data would do nothing
+        if name in tensors and is_compressed(value):  # setting its data would do nothing
             tensors[name].resize_as_sparse_(value).copy_(value)
         elif name in tensors:
             # A copy of each buffer, since some modules write to theirs even in eval mode.
@@ -130,60 +148,28 @@ def load_draw(tensors: Values, values: Values) -> None:
     torch.clear_autocast_cache()
 
 
-def _is_compressed(value: Tensor) -> bool:
-    return value.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+def _has_changed(tensor: Tensor, value: Tensor, version: int) -> bool:
+    """A write through `.data` shows only in the values."""
+    return value.layout == torch.strided and (
+        tensor._version != version or not torch.equal(tensor, value.to(tensor))
+    )
 
 
-def _draw_by_draw(
-    draws: Iterable[Values],
-    load: Callable[[Values], None],
-    model: Model,
-    x: Arguments,
-    batch_size: int | None,
-) -> Tensor:
-    """Makes and loads each draw only once. The first one shows whether `x` may be split."""
-    draws = iter(draws)
-    load(next(draws))
-    first = in_batches(lambda batch: model(batch)[None], model, x, batch_size)
-    batches = split(x, batch_size) if batch_size and first is not None else [x]
-    outputs, rows = [model(x)[None] if first is None else first], [batch.rows for batch in batches]
-    for values in draws:
-        load(values)
-        outputs.append(joined([model(batch)[None] for batch in batches], rows))
-    return torch.cat(outputs)
+@contextlib.contextmanager
+def _plain_passes() -> Iterator[None]:
+    """What is made in inference mode and kept would be unfit for later passes outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
-def copy_sharing_parameters(module: nn.Module, own: Mapping[str, Tensor] | None = None) -> nn.Module:
-    """A copy with its own buffers and Parameter objects, which share their memory with the original's.
+class Replay:
+    """Gives the same draws each time that it is iterated."""
 
-    Those named in `own` get a copy of that value instead, and so a version counter of their own.
-    """
-    memo: dict[int, Any] = {}
-    for name, parameter in module.named_parameters():
-        if isinstance(parameter, nn.parameter.UninitializedParameter):
-            raise InputError(
-                f"The lazy parameter {name!r} has no shape yet. Run one batch through the model."
-            )
-        value = parameter.detach()
-        if own and name in own:
-            value = torch.empty_like(value).copy_(own[name].detach())
-        memo[id(parameter)] = nn.Parameter(value, parameter.requires_grad)
-    for part in module.modules():
-        # deepcopy fails on activations that are kept with their graph, and on compressed sparse tensors.
-        for value in (*vars(part).values(), *part.buffers(recurse=False)):
-            if isinstance(value, Tensor) and (not value.is_leaf or _is_compressed(value)):
-                memo[id(value)] = value.detach().clone()
-    try:
-        copied = copy.deepcopy(module, memo)
-    except (TypeError, RuntimeError) as error:
-        raise InputError(
-            f"dither works on a copy of the model, but copy.deepcopy failed on it: {error}"
-        ) from error
-    for part in copied.modules():
-        # accelerate's mixed precision wraps forward on the instance, and may call the original module.
-        if "_original_forward" in vars(part):
-            vars(part)["forward"] = vars(part).pop("_original_forward")
-    return copied
+    def __init__(self, draws: Callable[[], Iterator[Values]]) -> None:
+        self._draws = draws
+
+    def __iter__(self) -> Iterator[Values]:
+        return self._draws()
 
 
 def prefixed(prefix: str, named: Iterable[tuple[str, Tensor]]) -> Values:

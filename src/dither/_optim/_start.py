@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from dither import priors
-from dither._model import LIKELIHOOD, MODEL, Values, prefixed, shape_noise_levels, unprefixed
+from dither._model import LIKELIHOOD, MODEL, Values, like_of, prefixed, shape_noise_levels, unprefixed
 from dither._optim._swap import release_holders
 from dither._posterior import Mask, Posterior, parts_of, spread_all
 from dither.errors import InputError
@@ -56,7 +56,7 @@ class Start(NamedTuple):
             learned = {name for name, tensor in likelihood.named_parameters() if tensor.requires_grad}
             saved = unprefixed(LIKELIHOOD, self.values)
             # A noise level that has no shape yet would also take the saved one's dtype.
-            dtype = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+            dtype = torch.promote_types(like_of(model).dtype, torch.float32)
             own = {
                 name: saved[name].to(dtype)
                 for name in learned & saved.keys()

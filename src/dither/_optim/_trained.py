@@ -61,7 +61,7 @@ class TrainedParameters:
         return groups
 
     def checked_group(self, given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-        known = {"params", "name", "initial_lr", *defaults} - {"differentiable"}
+        known = {"params", "name", "initial_lr", *defaults} - {"differentiable", "momentum"}
         for key in given.keys() - known:
             hint = " Weight decay is a Normal prior." if key == "weight_decay" else ""
             raise InputError(f"A parameter group takes {', '.join(sorted(known))}; got {key!r}.{hint}")

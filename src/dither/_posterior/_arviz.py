@@ -1,10 +1,11 @@
 """Draws in ArviZ's format."""
 
+import functools
 from typing import Any
 
 import torch
 
-from dither._model import LIKELIHOOD, MODEL, Arguments
+from dither._model import LIKELIHOOD, MODEL, Replay, checked_inputs
 from dither._posterior._parts import Parts
 from dither.errors import StateError
 
@@ -30,9 +31,10 @@ def to_datatree(parts: Parts, count: int, x: Any) -> Any:
         chains.append({name: torch.stack([draw[name] for draw in draws]) for name in draws[0]})
     groups = {"posterior": {name: _array([chain[name] for chain in chains]) for name in chains[0]}}
     if x is not None:
-        arguments = Arguments.of(x).checked()
+        arguments = checked_inputs(x)
         outputs = [
-            network.run(chain.sample(count, key), arguments, 1024) for key, chain in enumerate(parts.chains)
+            network.run(Replay(functools.partial(chain.sample, count, key)), arguments, 1024)
+            for key, chain in enumerate(parts.chains)
         ]
         groups["predictions"] = {"outputs": _array(outputs)}
     return from_dict(groups, check_conventions=False)

@@ -104,6 +104,8 @@ def updated(parts: Parts, x: Any, batch_size: int) -> list[WeightDistribution]:
 
 def mixed_batches(x: Arguments, batch_size: int) -> list[Arguments]:
     """In a fixed random order, since a batch of sorted rows would understate the variance."""
+    if not x.can_be_cut:
+        return x.calls
     order = torch.randperm(x.rows, generator=torch.Generator().manual_seed(0))
     count = max(min(-(-x.rows // batch_size), x.rows // 2), 1)
     return [x.take(index) for index in order.tensor_split(count)]

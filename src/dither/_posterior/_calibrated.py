@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dither import _checks, _random
-from dither._model import one_pass
+from dither._model import Data, one_pass
 from dither._posterior._parts import HowMany, Parts
 from dither._posterior._runner import Runner
 from dither._prediction import Classification, find_calibration
@@ -15,14 +15,14 @@ from dither._prediction import Classification, find_calibration
 _CORRECTED = "coverage", "overconfidence"
 
 
-def calibrated_record(parts: Parts, held_out: Any, draws: HowMany, batch_size: int) -> dict[str, Any]:
+def calibrated_record(parts: Parts, held_out: Data, draws: HowMany, batch_size: int) -> dict[str, Any]:
     """An earlier calibration is replaced."""
     batch_size, record = _checks.count("batch_size", batch_size), uncalibrated_record(parts.record)
     runner, rows, scale_name = Runner(parts._replace(record=record)), 0, ""
 
     def predictions() -> Iterator[tuple[Any, Tensor]]:
         nonlocal rows, scale_name
-        for x, y in one_pass(held_out, "held_out", batch_size):
+        for x, y in one_pass(held_out, parts.network.module, batch_size):
             prediction = runner.predict(runner.outputs(x, draws, 0, batch_size), draws)
             rows += len(y)
             scale_name = "temperature" if isinstance(prediction, Classification) else "noise"
@@ -48,4 +48,5 @@ def uncalibrated_record(record: dict[str, Any]) -> dict[str, Any]:
     def without(values: dict[str, Any]) -> dict[str, Any]:
         return {key: value for key, value in values.items() if key != "calibration"}
 
-    return without(record) | {"settings": without(record["settings"])}
+    heads = {"heads": list(map(without, record["heads"]))} if "heads" in record else {}
+    return without(record) | {"settings": without(record["settings"])} | heads

@@ -1,6 +1,7 @@
 """A posterior as a tree for the archive, and back. docs/files.md describes the tree."""
 
 import copy
+import functools
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from dither._model import (
     MODEL,
     Network,
     copy_sharing_parameters,
+    materialised,
     persistent_buffers,
     prefixed,
     shape_noise_levels,
@@ -23,12 +25,13 @@ from dither.errors import FileError
 
 
 def parts_to_tree(parts: Parts, *, stacked: bool = False) -> dict[str, Any]:
+    dims = [getattr(one, "_found_dim", None) for one in _each(parts.likelihood)]
     return {
         "shapes": parameter_shapes(parts.network.module),
         "trained": parts.network.trained,
         "frozen_fingerprint": parts.network.fingerprint,
         "likelihood": describe_likelihood(parts.likelihood),
-        "found_dim": getattr(parts.likelihood, "_found_dim", None),
+        "found_dim": dims if dims[1:] else dims[0],
         "chains": [chain.to_tree(stacked=stacked) for chain in parts.chains],
         "record": parts.record,
     }
@@ -37,6 +40,7 @@ def parts_to_tree(parts: Parts, *, stacked: bool = False) -> dict[str, Any]:
 def parts_from_tree(
     tree: dict[str, Any], path: Any, model: nn.Module, likelihood: Any = None, family: Any = None
 ) -> Parts:
+    model = materialised(model, functools.partial(_give_shapes, tree["shapes"]))
     if unshaped_noise_levels(model):
         shape_noise_levels(model := copy_sharing_parameters(model), tree["shapes"])
     check_architecture(path, tree["shapes"], parameter_shapes(model))
@@ -51,9 +55,18 @@ def parts_from_tree(
     for chain in chains:
         _check_weights(path, chain, {name: tree["shapes"][name] for name in network.trained})
     likelihood = _rebuild_likelihood(tree["likelihood"], chains, path, likelihood)
-    if isinstance(likelihood, likelihoods._OverAxis):
-        likelihood._found_dim = tree.get("found_dim", -1)
+    dims = tree.get("found_dim", -1)
+    for own, dim in zip(_each(likelihood), dims if isinstance(dims, list) else [dims], strict=False):
+        if isinstance(own, likelihoods._OverAxis):
+            own._found_dim = dim
     return Parts(network, likelihood, chains, tree["record"])
+
+
+def _give_shapes(shapes: dict[str, list[int]], model: nn.Module) -> None:
+    for name, tensor in prefixed(MODEL, [*model.named_parameters(), *model.named_buffers()]).items():
+        if nn.parameter.is_lazy(tensor) and name in shapes:
+            tensor.materialize(tuple(shapes[name]))
+            tensor.zero_()
 
 
 def parameter_shapes(model: nn.Module) -> dict[str, list[int]]:
@@ -104,23 +117,37 @@ def _check_weights(path: Any, chain: WeightDistribution, trained: dict[str, list
 def describe_likelihood(likelihood: Any) -> dict[str, Any] | None:
     if likelihood is None:
         return None
+    if isinstance(likelihood, likelihoods._Heads):
+        return {"heads": list(map(describe_likelihood, likelihood.heads))}
+    output = {"output": likelihood._output} if hasattr(likelihood, "_output") else {}
     for name, kind in likelihoods._BUILT_IN.items():
         if type(likelihood) is kind:
-            return {"name": name, "arguments": likelihood._arguments()}
+            return {"name": name, "arguments": likelihood._arguments(), **output}
     return {"own_class": type(likelihood).__name__}
+
+
+def _described(saved: dict[str, Any], path: Any) -> Any:
+    if "heads" in saved:
+        return likelihoods._Heads([_described(head, path) for head in saved["heads"]])
+    if "own_class" in saved:
+        raise FileError(
+            f"{path} uses your own likelihood, {saved['own_class']}, and a file holds no code. Pass one to "
+            "load() as likelihood=."
+        )
+    likelihood = likelihoods._BUILT_IN[saved["name"]](**saved["arguments"])
+    return likelihoods._resolve({saved["output"]: likelihood}) if "output" in saved else likelihood
+
+
+def _each(likelihood: Any) -> list[Any]:
+    return list(likelihood.heads) if isinstance(likelihood, likelihoods._Heads) else [likelihood]
 
 
 def _rebuild_likelihood(saved: Any, chains: list[WeightDistribution], path: Any, given: Any) -> Any:
     if given is None and saved is None:
         return None
-    if given is None and "own_class" in saved:
-        raise FileError(
-            f"{path} uses your own likelihood, {saved['own_class']}, and a file holds no code. Pass one to "
-            "load() as likelihood=."
-        )
     # A name alone would replace the saved arguments, such as df, with the defaults.
     if given is None or (isinstance(given, str) and saved and given == saved.get("name")):
-        return likelihoods._BUILT_IN[saved["name"]](**saved["arguments"])
+        return _described(saved, path)
 
     likelihood = copy.deepcopy(likelihoods._resolve(given))
     learned = {name for name in chains[0].fixed | chains[0].varying if name.startswith(LIKELIHOOD)}

@@ -1,5 +1,6 @@
 """The one object that every method ends in."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dither import _archive, _checks, _random, priors
 from dither._model import (
@@ -20,7 +21,8 @@ from dither._model import (
     Network,
     Values,
     as_data,
-    some_rows,
+    for_model,
+    read_for,
     spread_rows,
     unprefixed,
 )
@@ -30,9 +32,13 @@ from dither._posterior._assessment import diagnose, read, scores, skill
 from dither._posterior._calibrated import calibrated_record, uncalibrated_record
 from dither._posterior._distributions import WeightDistribution
 from dither._posterior._file import parts_to_tree
+from dither._posterior._heads import of_each_head, with_heads
+from dither._posterior._lending import lent_module
 from dither._posterior._parts import DEFAULT_DRAWS, HowMany, Parts
+from dither._posterior._predicting import predicted
 from dither._posterior._pruning import Pruner, pruned_fraction, signal_to_noise
 from dither._posterior._runner import Runner
+from dither._posterior._selecting import selected
 from dither._prediction import outside_transforms
 from dither._replacing import PathLike
 from dither.diagnostics import Diagnosis
@@ -53,6 +59,7 @@ class Posterior:
     def __init__(
         self, network: Network, likelihood: Any, chains: list[WeightDistribution], record: dict[str, Any]
     ) -> None:
+        read_for(network.module, likelihood)
         self._parts = Parts(network, likelihood, chains, record)
         self._runner = Runner(self._parts)
 
@@ -114,10 +121,12 @@ class Posterior:
     ) -> Tensor:
         """The model's raw outputs, with the draws on a leading axis.
 
-        `x` is a tensor, a tuple or dict of forward arguments, a Dataset or a DataLoader. The model runs in
-        eval mode on `batch_size` rows at a time, unless that would change the outputs, or with None on `x` as
-        it is. They are differentiable with respect to inputs that require grad.
+        `x` is a tensor, a tuple or dict of forward arguments, an object such as a graph, a Dataset or a
+        DataLoader. The model runs in eval mode on `batch_size` rows at a time, unless that would change the
+        outputs, or with None on `x` as it is. Autograd follows inputs that require grad.
         """
+        if self._heads:
+            return self._of_each_head(Posterior.outputs, x, draws, seed=seed, batch_size=batch_size)
         inputs, batch_size = self._inputs(x, batch_size)
         return self._runner.run(inputs, draws, seed, batch_size)[0]
 
@@ -128,10 +137,13 @@ class Posterior:
 
         Classification has `probs`, `label`, `entropy`, `aleatoric` and `epistemic`. Regression has `mean`,
         `std`, `aleatoric_std`, `epistemic_std`, `quantile(q)` and `interval(level)`. Both have `log_prob(y)`.
+        With a likelihood for each of several outputs, it is a tuple or dict of those.
         """
         self._check_likelihood("predict()", " outputs() works without one.")
+        if self._heads:
+            return self._of_each_head(Posterior.predict, x, draws, seed=seed, batch_size=batch_size)
         inputs, batch_size = self._inputs(x, batch_size)
-        return self._runner.predict(self._runner.outputs(inputs, draws, seed, batch_size), draws)
+        return predicted(self._runner, inputs, draws, seed, batch_size)
 
     def calibrate(self, held_out: Any, *, draws: HowMany = "auto", batch_size: int = 256) -> "Posterior":
         """A new posterior, whose spread and temperature or noise are tuned to rows that training never saw.
@@ -141,12 +153,55 @@ class Posterior:
         """
         self._check_likelihood("calibrate()")
         _batch_norm.warn_without_statistics(self._parts)
-        calibrated = rebuilt(self, record=calibrated_record(self._parts, held_out, draws, batch_size))
+        if self._heads:
+            return rebuilt(
+                self,
+                record=with_heads(
+                    self._parts,
+                    [
+                        parts_of(one.calibrate(held_out, draws=draws, batch_size=batch_size))
+                        for one in self._heads
+                    ],
+                ),
+            )
+        data = as_data(held_out, "held_out", self._parts.likelihood)
+        calibrated = rebuilt(self, record=calibrated_record(self._parts, data, draws, batch_size))
         with _random.private():
             _random.current().manual_seed(0)
-            if rows := some_rows(held_out, "held_out", _ROWS_TO_ASSESS):
+            if data.stream(None) is None:  # which may be spent
+                rows = for_model(data.labelled(), self._parts.network.module).head(_ROWS_TO_ASSESS)
                 parts_of(calibrated).record["assessment"]["held_out"] = skill(calibrated, rows)
         return calibrated
+
+    def select(
+        self, pool: Any, k: int, *, draws: HowMany = "auto", seed: int = 0, batch_size: int | None = 1024
+    ) -> Tensor:
+        """The indices of the `k` rows of `pool` that are most worth labelling together, best first.
+
+        `pool` has any form that `predict` takes, and memory does not grow with it.
+        """
+        self._check_likelihood("select()")
+        self._check_one_output("select()")
+        inputs, batch_size = self._inputs(pool, batch_size)
+        return selected(self._runner, inputs, k, draws, seed, batch_size)
+
+    def module(
+        self, draw: int = 0, *, draws: HowMany = "auto", seed: int = 0, copy_frozen: bool = True
+    ) -> contextlib.AbstractContextManager[nn.Module]:
+        """Lends a copy of the module that holds one draw: `with posterior.module(draw=3) as model`.
+
+        It is in eval mode, and gives `outputs(x, draws, seed=seed)[draw]`. `copy_frozen=False` saves the
+        memory of the frozen weights, which must then not be written to, as by merging adapters.
+        """
+        _batch_norm.warn_without_statistics(self._parts)
+        return contextlib.nullcontext(lent_module(self._parts, draw, draws, seed, copy_frozen=copy_frozen))
+
+    def head(self, key: int | str) -> "Posterior":
+        """Of a model with a likelihood for each of several outputs, the posterior of one output alone."""
+        if not self._heads:
+            raise StateError("head() is for a posterior that has a likelihood for each of several outputs.")
+        likelihood = self._parts.likelihood
+        return self._heads[list(likelihood.heads).index(likelihood[key])]
 
     def update_batch_norm(self, x: Any, *, batch_size: int = 128) -> "Posterior":
         """A new posterior, in which each draw has BatchNorm statistics that were measured for it.
@@ -206,7 +261,7 @@ class Posterior:
             return self._with(pruner.without(pruner.count_for(fraction)), self._record_without_calibration())
 
         allowed = _checks.number("tolerance", tolerance, at_least=0)
-        rows = read(validation)
+        rows = read(self._parts, validation)
         pruner, score = self._trials(rows, draws, seed)
         if not math.isfinite(start := score(0)[metric]):
             raise InputError(
@@ -227,7 +282,7 @@ class Posterior:
         if not isinstance(fractions, Iterable):
             raise InputError(f"fractions must be a list of numbers, got {fractions!r}.")
         shares = [_checks.number("fraction", fraction, at_least=0, below=1) for fraction in fractions]
-        pruner, score = self._trials(read(validation), draws, seed)
+        pruner, score = self._trials(read(self._parts, validation), draws, seed)
         return [{"fraction": share, **score(pruner.count_for(share))} for share in shares]
 
     def export(
@@ -248,6 +303,7 @@ class Posterior:
         """
         from dither._posterior._export import export
 
+        self._check_one_output("export()")
         export(self, path, example, draws, seed=seed, interval=interval, variable_axes=variable_axes)
 
     def diagnose(self, data: Any = None, *, validation: Any = None) -> Diagnosis:
@@ -325,6 +381,19 @@ class Posterior:
                 f"say.{otherwise}"
             )
 
+    def _check_one_output(self, what: str) -> None:
+        if self._heads:
+            key = self._parts.likelihood._keys[0]
+            raise StateError(f"{what} is for one output. Choose it first, as in posterior.head({key!r}).")
+
+    @functools.cached_property
+    def _heads(self) -> list["Posterior"]:
+        return [Posterior(*parts) for parts in of_each_head(self._parts)]
+
+    def _of_each_head(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        found = [method(one, *arguments, **keywords) for one in self._heads]
+        return self._parts.likelihood._like_the_outputs(found)
+
     def _trials(
         self, rows: list[Batch], draws: HowMany, seed: int
     ) -> tuple[Pruner, Callable[[int], dict[str, float]]]:
@@ -338,7 +407,7 @@ class Posterior:
         return pruner, score
 
     def _record_without_calibration(self) -> dict[str, Any]:
-        if "calibration" in self._parts.record:
+        if "calibration" in self._parts.record["settings"]:
             text = "The new posterior predicts otherwise, so it is not calibrated. Call calibrate() on it."
             warnings.warn(text, DitherWarning, stacklevel=3)
         return uncalibrated_record(self._parts.record)

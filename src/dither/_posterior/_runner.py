@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,15 @@ from torch import Tensor
 from dither._model import (
     MODEL,
     Arguments,
+    EachDraw,
     Inputs,
     Linearised,
     Network,
+    Replay,
     Values,
+    in_batches,
     joined,
+    stacked,
     unprefixed,
     with_row_axis,
     without_targets,
@@ -23,7 +27,7 @@ from dither._model import (
 from dither._posterior import _settling
 from dither._posterior._parts import HowMany, Parts
 from dither._posterior._pruning import Compact, compact, has_steady_matrix
-from dither._prediction import Calibration, Transform, is_tracked, outside_transforms, plain, predictive
+from dither._prediction import Calibration, Predictor, Transform, is_tracked, outside_transforms, plain
 from dither.errors import InputError
 
 
@@ -35,18 +39,29 @@ class Runner:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compact"}
 
+    @property
+    def like(self) -> Tensor:
+        return self._network.like
+
+    def predictor(self, draws: HowMany) -> Predictor:
+        parts, record = self._parts, self._parts.record
+        transform = Transform(record.get("target_shape"))
+        return Predictor(parts.shares(draws), parts.likelihoods(draws), transform, Calibration.of(record))
+
     def predict(self, outputs: Tensor, draws: HowMany) -> Any:
-        shares, likelihoods = self._parts.shares(draws), self._parts.likelihoods(draws)
-        record = self._parts.record
-        return predictive(
-            outputs, shares, likelihoods, Transform(record.get("target_shape")), Calibration.of(record)
-        )
+        return self.predictor(draws)(outputs)
 
     def outputs(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Tensor:
         """Outputs that the likelihood is to read."""
         outputs, example = self.run(x, draws, seed, batch_size)
         self.settle(example, outputs)
         return outputs
+
+    def example(self, x: Arguments, one_draw: Tensor, draws: HowMany) -> Any:
+        """A prediction for no rows, which tells the kind of those to come."""
+        self.settle(x, one_draw[None])
+        predictor = self.predictor(draws)
+        return predictor(one_draw[:0].clone().expand(len(predictor.shares), 0, *one_draw.shape[1:]))
 
     def settle(self, x: Arguments, outputs: Tensor) -> None:
         """After an ordinary loop, the first prediction is where the likelihood first meets the model."""
@@ -64,23 +79,33 @@ class Runner:
 
     def run(self, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> tuple[Tensor, Arguments]:
         """The outputs, and some of the inputs."""
-        batches = iter([x] if isinstance(x, Arguments) else x)
-        if (first := next(batches, None)) is None:
-            raise InputError("x has no rows.")
-        batches = itertools.chain([first], batches)
-        if self._first_chain.is_linearised:
-            with outside_transforms(), torch.inference_mode(False):
-                chain = self._first_chain
-                model = Linearised(self._network, chain.varying, chain.fixed, self._parts.draws(draws, seed))
-            return model.run(batches, batch_size), first
-        if any(map(is_tracked, first.tensors().values())):
+        first, batches = peeked(x)
+        if self.is_tracked(first) and not self._first_chain.is_linearised:
             return self._run_tracked(list(batches), draws, seed, batch_size), first
+        each_draw, batch_size = self.each_draw(first, draws, seed, batch_size)
         with outside_transforms():
-            network, drawn = self.runnable(first, draws, seed)
-            if not isinstance(x, Arguments):
-                return network.run(drawn, batches, batch_size), first
-            # Draws that can be read only once spare the network its look for something to share.
-            return network.run(drawn if self._may_share(network) else iter(drawn), x, batch_size), x
+            return joined(
+                [part for one in batches for part in in_batches(each_draw, stacked, one, batch_size)]
+            ), first
+
+    def is_tracked(self, x: Arguments) -> bool:
+        return any(map(is_tracked, x.tensors().values()))
+
+    def each_draw(
+        self, x: Arguments, draws: HowMany, seed: int, batch_size: int | None
+    ) -> tuple[EachDraw, int | None]:
+        """For inputs like `x`, and the batch size to use with it."""
+        chain = self._first_chain
+        if not chain.is_linearised:
+            with outside_transforms():
+                network, drawn = self.runnable(x, draws, seed)
+                return network.each_draw(drawn, batch_size, shares=self._may_share(network)), batch_size
+        if torch._C._are_functorch_transforms_active():
+            raise InputError("torch.func cannot follow a linearised posterior. Use torch.autograd.grad.")
+        with torch.inference_mode(False):
+            model = Linearised(self._network, chain.varying, chain.fixed, self._parts.draws(draws, seed))
+        batch_size = batch_size and min(batch_size, model.most_rows)
+        return functools.partial(model.each_draw, batch_size=batch_size), batch_size
 
     def _may_share(self, network: Network) -> bool:
         chain, own = self._first_chain, self._network
@@ -98,8 +123,8 @@ class Runner:
         for _ in range(sum(count for _, count in self._parts.allot(draws))):
             with outside_transforms():
                 module = network.holding(next(drawn), lasting)
-            parts = [with_row_axis(one.copy().call(module), one.rows, batch_size)[None] for one in batches]
-            outputs.append(joined(parts, [batch.rows for batch in batches]))
+            parts = [with_row_axis(one.copy().call(module), one, batch_size)[None] for one in batches]
+            outputs.append(joined(parts))
         return torch.cat(outputs)
 
     def runnable(
@@ -111,9 +136,9 @@ class Runner:
             small = self._compact if sparse else self._compacted(sparse=False)
         kept = functools.partial(self._parts.draws, kept_only=True)
         if small is None or not small.serves(x.positional[0], lambda: kept(2, 0)):
-            return self._network, _Replay(lambda: self._parts.draws(draws, seed))
+            return self._network, Replay(lambda: self._parts.draws(draws, seed))
         self._network._check_frozen()
-        return small.network, _Replay(lambda: map(small.renamed, kept(draws, seed)))
+        return small.network, Replay(lambda: map(small.renamed, kept(draws, seed)))
 
     def _compacted(self, *, sparse: bool) -> Compact | None:
         masks = self._first_chain.masks
@@ -124,11 +149,9 @@ class Runner:
         return self._compacted(sparse=True)
 
 
-class _Replay:
-    """Gives the same draws each time that it is iterated."""
-
-    def __init__(self, draws: Callable[[], Iterator[Values]]) -> None:
-        self._draws = draws
-
-    def __iter__(self) -> Iterator[Values]:
-        return self._draws()
+def peeked(x: Inputs) -> tuple[Arguments, Iterator[Arguments]]:
+    """The first batch, and all of them."""
+    batches = iter([x] if isinstance(x, Arguments) else x)
+    if (first := next(batches, None)) is None:
+        raise InputError("x has no rows.")
+    return first, itertools.chain([first], batches)

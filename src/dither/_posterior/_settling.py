@@ -2,16 +2,25 @@
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dither import _random
-from dither._model import Arguments, copy_sharing_parameters
+from dither._model import Arguments, copy_sharing_parameters, like_of, read_for
 from dither.errors import InputError
-from dither.likelihoods import Bernoulli, Categorical, _OverAxis
+from dither.likelihoods import (
+    Bernoulli,
+    Categorical,
+    Heteroscedastic,
+    MeanAndSpread,
+    _Heads,
+    _OverAxis,
+    _pair_in,
+    _reader_of,
+)
 
 TRIAL_ROWS = 8
 # The spreads of trial weights. The larger ones take any unbounded output far from [0, 1].
@@ -23,17 +32,41 @@ def settled(likelihood: Any, model: nn.Module, x: Arguments, y: Tensor) -> Any:
 
     The model is left as it is, and so is torch's generator.
     """
-    if not (isinstance(likelihood, _OverAxis) or takes_logits(likelihood)):
+    if not (isinstance(likelihood, _OverAxis | _Heads) or takes_logits(likelihood)):
         return likelihood
     if not any(part is likelihood for part in model.modules()):
         likelihood = copy.deepcopy(likelihood)
     with _trial_copy(model) as module:
-        outputs = _call(module, x)
-        if outputs is not None and needs_axis(likelihood, outputs.ndim):
-            likelihood._find_axis(outputs, y.shape)
-    if outputs is not None and takes_logits(likelihood) and within_unit_range(outputs):
-        check_logits(likelihood, model, x)
+        if type(likelihood) is Heteroscedastic and _reader_of(likelihood) is None:
+            likelihood = _for_any_pair(likelihood, module, x)
+        read_for(module, likelihood)
+        if (outputs := _call(module, x)) is None:
+            return likelihood
+        each = likelihood._each(outputs, y) if isinstance(likelihood, _Heads) else [(likelihood, outputs, y)]
+        for own, own_outputs, targets in each:
+            if needs_axis(own, own_outputs.ndim):
+                own._find_axis(own_outputs, targets.shape)
+            if takes_logits(own) and within_unit_range(own_outputs):
+                check_logits(own, model, x)
     return likelihood
+
+
+def _for_any_pair(likelihood: Heteroscedastic, module: nn.Module, x: Arguments) -> Heteroscedastic:
+    """Training can give a second output any meaning, unless the model has made it positive already."""
+
+    def second(trial: nn.Module) -> Tensor | None:
+        with contextlib.suppress(Exception):
+            return (_pair_in(x.to(like_of(trial)).copy().result(trial)) or (None, None))[1]
+        return None
+
+    if second(module) is None:
+        return likelihood
+    if all(one is not None and not (one < 0).any() for one in _under_other_weights(module, second)):
+        raise InputError(
+            "The model returns a mean and a spread that is always positive. Say which spread: pass "
+            'likelihood=dither.likelihoods.MeanAndSpread("std"), or MeanAndSpread("variance").'
+        )
+    return MeanAndSpread("softplus", likelihood.min_std, unit=likelihood.unit)
 
 
 def takes_logits(likelihood: Any) -> bool:
@@ -46,7 +79,7 @@ def needs_axis(likelihood: Any, ndim: int) -> bool:
 
 
 def within_unit_range(outputs: Tensor) -> bool:
-    return not ((outputs < 0) | (outputs > 1 + torch.finfo(torch.bfloat16).eps)).any()
+    return not ((outputs < 0).any() or (outputs > 1 + torch.finfo(torch.bfloat16).eps).any())
 
 
 def find_axis(likelihood: _OverAxis, model: nn.Module, trained: Collection[str], x: Arguments) -> None:
@@ -59,19 +92,14 @@ def find_axis(likelihood: _OverAxis, model: nn.Module, trained: Collection[str],
 
 def check_logits(likelihood: Any, model: nn.Module, x: Arguments) -> None:
     """Refuses a model whose outputs stay between 0 and 1 whatever its weights, however it is written."""
-    generator, highest = torch.Generator().manual_seed(0), 0.0
-    with _trial_copy(model) as module, torch.no_grad():
+    highest = 0.0
+    with _trial_copy(model) as module:
+        read_for(module, likelihood)
         x = _few_rows(module, x)
-        weights = [one for one in module.parameters() if one.is_floating_point()]
-        # Biases and gains nearly always decide it, and spare a large model a copy of its matrices.
-        for chosen in ([one for one in weights if one.ndim < 2], weights):
-            for std in _TRIAL_STDS:
-                for one in chosen:
-                    one.data = std * torch.randn(one.shape, generator=generator, device="cpu").to(one)
-                outputs = _call(module, x)
-                if outputs is None or not outputs.numel() or not within_unit_range(outputs):
-                    return
-                highest = max(highest, float(outputs.nan_to_num(0.0).max()))
+        for outputs in _under_other_weights(module, lambda trial: _call(trial, x)):
+            if outputs is None or not outputs.numel() or not within_unit_range(outputs):
+                return
+            highest = max(highest, float(outputs.nan_to_num(0.0).max()))
     if highest > 0:
         layer, loss = ("Softmax", "cross_entropy")
         if type(likelihood) is Bernoulli:
@@ -83,13 +111,28 @@ def check_logits(likelihood: Any, model: nn.Module, x: Arguments) -> None:
         )
 
 
+def _under_other_weights(
+    module: nn.Module, run: Callable[[nn.Module], Tensor | None]
+) -> Iterator[Tensor | None]:
+    generator, module = (
+        torch.Generator().manual_seed(0),
+        copy_sharing_parameters(module).requires_grad_(False),
+    )
+    weights = [one for one in module.parameters() if one.is_floating_point()]
+    # Biases and gains nearly always decide it, and spare a large model a copy of its matrices.
+    for chosen in ([one for one in weights if one.ndim < 2], weights):
+        for std in _TRIAL_STDS:
+            for one in chosen:
+                one.data = std * torch.randn(one.shape, generator=generator, device="cpu").to(one)
+            yield run(module)
+
+
 @contextlib.contextmanager
 def _trial_copy(model: nn.Module, trained: Collection[str] | None = None) -> Iterator[nn.Module]:
     """In eval mode, and it leaves a graph."""
     devices = {one.device for one in model.parameters() if one.is_cuda}
     with torch.inference_mode(False), torch.enable_grad(), _random.rewinding(devices):
-        own = {name: one for name, one in model.named_parameters() if one.is_inference()}
-        module = copy_sharing_parameters(model, own).eval()
+        module = copy_sharing_parameters(model).eval()
         for name, one in module.named_parameters():
             one.requires_grad_(one.requires_grad or name in (trained or ()))
         yield module
@@ -97,7 +140,7 @@ def _trial_copy(model: nn.Module, trained: Collection[str] | None = None) -> Ite
 
 def _few_rows(module: nn.Module, x: Arguments) -> Arguments:
     """Two at least, since a model that ends in squeeze() drops the axis of one. A graph must stay whole."""
-    if not x.rows:
+    if not (x.rows and x.can_be_cut):
         return x
     few = x.take(slice(0, TRIAL_ROWS) if x.rows > 1 else torch.zeros(2, dtype=torch.int64))
     return x if _call(module, few) is None else few
@@ -105,9 +148,8 @@ def _few_rows(module: nn.Module, x: Arguments) -> Arguments:
 
 def _call(module: nn.Module, x: Arguments) -> Tensor | None:
     """None if the model fails. If the fault is not the trial's, the real pass will report it."""
-    like = next((one for one in module.parameters() if one.is_floating_point()), torch.empty(0))
     torch.clear_autocast_cache()
     try:
-        return x.detach().to(like).copy().call(module)
+        return x.detach().to(like_of(module)).copy().call(module)
     except Exception:
         return None

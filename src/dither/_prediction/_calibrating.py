@@ -10,13 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dither import _checks
 from dither._prediction._calibration import TUNING_STRIDE, Calibration, Tuning
 from dither._prediction._classification import Classification
 from dither._prediction._mixture import NARROWEST
 from dither._prediction._regression import Regression
 from dither.errors import InputError
-from dither.likelihoods import Categorical
 
 # Familiar rows hardly tell ignorance from noise, so left free they could erase the one for the other.
 LEAST_SPREAD = 0.25
@@ -78,7 +76,7 @@ def _held_out(prediction: Any, y: Tensor) -> "list[_Classes | _Numbers]":
         raise InputError("calibrate() needs a likelihood with a distribution(), and this one has only nll().")
     logits = prediction._logits
     logits = torch.stack([torch.zeros_like(logits), logits], -1) if prediction._binary else logits
-    labels = Categorical._labels(_checks.tensor("y", y), logits.shape[1:]).to(logits.device)
+    labels = prediction._drawn_labels(y)
     step = max(_CACHED_OUTPUTS // logits[:, 0].numel(), 1)
     pairs = zip(logits.split(step, 1), labels.split(step), strict=True)
     return [_Classes(some, prediction.draw_weights, own) for some, own in pairs]

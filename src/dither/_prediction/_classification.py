@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dither import _checks
+from dither import _checks, _random
 from dither._prediction._prediction import Sampled
-from dither.likelihoods import Categorical
+from dither.likelihoods import Bernoulli, Categorical
 
 # Probabilities count as at least this under a logarithm, and a ratio of two still fits in a float32.
 _LEAST_PROBABILITY = 1e-30
@@ -24,8 +24,6 @@ class Classification(Sampled):
     def __init__(self, *common: Any, logits: Tensor, binary: bool, class_axis: int = -1) -> None:
         """`logits` has the classes last. `class_axis` is where they go in `probs`."""
         super().__init__(*common)
-        if binary:
-            logits = logits.reshape(len(logits), *self._transform.shape(logits.shape[1:]))
         self._untuned = logits
         if self._calibration:
             logits = self._calibration.tuning.logits(logits, self.draw_weights)
@@ -36,11 +34,20 @@ class Classification(Sampled):
 
     @functools.cached_property
     def _log_classes(self) -> Tensor:
-        return _each_class(self._logits, self._binary).log_softmax(-1)
+        return each_class(self._logits, self._binary).log_softmax(-1)
+
+    @property
+    def confidence(self) -> Tensor:
+        """The probability of `label`."""
+        return self._class_probs().amax(-1)
 
     def log_prob(self, y: Any) -> Tensor:
-        """The log-probability of each row's labels."""
-        return super().log_prob(self._transform.standard(y))
+        """The log-probability of each row's labels. For soft labels, the mean of each one's."""
+        labels = self._labels(y)
+        if not labels.is_floating_point():
+            return self._mixed(self._log_probs(labels))
+        terms = torch.where(labels > 0, labels * self._log_mixture(), 0)
+        return terms.flatten(1).sum(1).to(self.draw_weights)
 
     def label_set(self, level: float = 0.9) -> Tensor:
         """For each class, whether it is among the likeliest ones that together have this probability.
@@ -49,10 +56,7 @@ class Classification(Sampled):
         always has `label`. Under a Bernoulli likelihood a last axis has the classes 0 and 1.
         """
         level = _checks.number("level", level, above=0, below=1)
-        logits = self._logits
-        if self._calibration:
-            logits = self._calibration.set_tuning.logits(self._untuned, self.draw_weights)
-        probs = torch.tensordot(self.draw_weights, _each_class(logits, self._binary).softmax(-1), dims=1)
+        probs = self._set_probs()
         if self._calibration:
             # Where a probability has underflowed, it may be above any threshold that is as small.
             chosen = probs.clamp(min=_LEAST_PROBABILITY).log() >= self._calibration.least_log_probability(
@@ -68,8 +72,39 @@ class Classification(Sampled):
         log_shares = self.draw_weights.log().view(-1, *[1] * (self._log_classes.ndim - 1))
         return torch.logsumexp(self._log_classes + log_shares, dim=0)
 
-    def _log_probs(self, y: Tensor) -> Tensor:
-        labels = Categorical._labels(y, self._log_classes.shape[1:]).to(self.outputs.device)
+    def _class_probs(self, probs: Tensor | None = None) -> Tensor:
+        """With all the classes, on the last axis."""
+        probs = self.probs if probs is None else probs
+        return torch.stack([1 - probs, probs], -1) if self._binary else probs.movedim(self._class_axis, -1)
+
+    def _set_probs(self) -> Tensor:
+        logits = self._logits
+        if self._calibration:
+            logits = self._calibration.set_tuning.logits(self._untuned, self.draw_weights)
+        return torch.tensordot(self.draw_weights, each_class(logits, self._binary).softmax(-1), dims=1)
+
+    @property
+    def _of_labels(self) -> Categorical | Bernoulli:
+        """The likelihood, which knows what is ignored, or one that stands in for the user's own."""
+        kind = Bernoulli if self._binary else Categorical
+        return self._likelihoods[0] if isinstance(self._likelihoods[0], kind) else kind()
+
+    def _labels(self, y: Any) -> Tensor:
+        """Indices with -100 for those that are ignored, or probabilities with the classes last."""
+        shape = (*self.probs.shape, 2) if self._binary else self.probs.shape
+        labels = self._of_labels._read_labels(self._transform.standard(y), shape, self._class_axis)
+        return labels.to(self.label.device)
+
+    def _drawn_labels(self, y: Any) -> Tensor:
+        """A soft label is replaced by a class that is drawn from it."""
+        if not (labels := self._labels(y)).is_floating_point():
+            return labels
+        levels = torch.rand(1, *labels.shape[:-1], generator=_random.generator(0), dtype=torch.float64)
+        return (
+            sampled_labels(labels.log(), levels)[0].to(labels.device).masked_fill(labels.sum(-1) == 0, -100)
+        )
+
+    def _log_probs(self, labels: Tensor) -> Tensor:
         index = labels.clamp(min=0).expand(len(self.outputs), *labels.shape)[..., None]
         return torch.where(labels >= 0, self._log_classes.gather(-1, index)[..., 0], 0)
 
@@ -78,10 +113,15 @@ class Classification(Sampled):
         labels = torch.empty_like(levels, dtype=torch.int64)
         # A draw at a time, so that memory does not grow with samples times classes.
         for draw in draws.unique():
-            cdfs = self._log_classes[draw].detach().cpu().double().exp().cumsum(-1)
-            own = levels[draws == draw].movedim(0, -1).contiguous() * cdfs[..., -1:]
-            labels[draws == draw] = torch.searchsorted(cdfs, own, right=True).movedim(-1, 0)
+            labels[draws == draw] = sampled_labels(self._log_classes[draw], levels[draws == draw])
         return labels.to(self.label.device)
+
+
+def sampled_labels(log_probs: Tensor, levels: Tensor) -> Tensor:
+    """`levels` are uniform numbers, with the samples on a leading axis."""
+    cdfs = log_probs.detach().cpu().double().exp().cumsum(-1)
+    own = levels.movedim(0, -1).contiguous() * cdfs[..., -1:]
+    return torch.searchsorted(cdfs.contiguous(), own, right=True).movedim(-1, 0)
 
 
 class ClassFields(NamedTuple):
@@ -94,28 +134,65 @@ class ClassFields(NamedTuple):
 
 def class_fields(logits: Tensor, weights: Tensor, *, binary: bool, class_axis: int = -1) -> ClassFields:
     """Written so that small entropies keep their digits in single precision. Exported graphs trace it."""
-    per_draw = _each_class(logits, binary).softmax(-1)
+    per_draw = each_class(logits, binary).softmax(-1)
     classes = torch.tensordot(weights, per_draw, dims=1).clamp(max=1)
-    floored = per_draw.clamp(min=_LEAST_PROBABILITY)
+    aleatoric = torch.tensordot(weights, _entropies(per_draw), dims=1)
+    epistemic = (torch.tensordot(weights, _divergences(per_draw, classes), dims=1) * classes).sum(-1)
+    return _fields(classes, aleatoric, epistemic, binary, class_axis)
 
+
+class Running(NamedTuple):
+    """The fields of the draws so far, with a row for each place that has a label."""
+
+    classes: Tensor
+    aleatoric: Tensor
+    epistemic: Tensor
+
+    @classmethod
+    def of_nothing(cls, shape: torch.Size, like: Tensor) -> "Running":
+        return cls(like.new_zeros(shape.numel(), like.shape[-1]), *like.new_zeros(2, shape.numel()))
+
+    def add(self, places: slice, logits: Tensor, part: float) -> None:
+        """`part` is this draw's share of those so far. The information in a mixture of two groups is the
+        mean of that within them, plus that between their means.
+        """
+        own, before = logits.softmax(-1), self.classes[places]
+        after = before.lerp(own, part)
+        between = _divergences(before, after).lerp_(_divergences(own, after), part).mul_(after).sum(-1)
+        self.epistemic[places] = (1 - part) * self.epistemic[places] + between
+        self.aleatoric[places].lerp_(_entropies(own), part)
+        self.classes[places] = after
+
+    def fields(self, shape: torch.Size, *, binary: bool, class_axis: int) -> ClassFields:
+        classes = self.classes.clamp_(max=1).view(*shape, -1)
+        return _fields(classes, self.aleatoric.view(shape), self.epistemic.view(shape), binary, class_axis)
+
+
+def _entropies(probs: Tensor) -> Tensor:
     # A probability near 1 has lost the digits of 1 - p, and so of -p·log(p). Adding Σp - 1, which is 0 but
     # for that same rounding, brings them back from the other classes.
-    near_one = (per_draw > 0.75).to(per_draw.dtype)
-    rounding = (per_draw - near_one).mul_(near_one.sum(-1, keepdim=True))
-    entropies = rounding.sub_(floored.log().mul_(per_draw)).sum(-1)
-    aleatoric = torch.tensordot(weights, entropies, dims=1).clamp(min=0)
+    near_one = (probs > 0.75).to(probs.dtype)
+    rounding = (probs - near_one).mul_(near_one.sum(-1, keepdim=True))
+    return rounding.sub_(probs.clamp(min=_LEAST_PROBABILITY).log().mul_(probs)).sum(-1)
 
-    # The mean KL divergence from the mixture, as a sum of terms that are never negative. The difference of
-    # two entropies would be mostly rounding when the draws nearly agree.
-    ratio = floored / classes.clamp(min=_LEAST_PROBABILITY)
-    divergences = ratio.log().mul_(ratio).sub_(ratio - 1)
-    epistemic = (torch.tensordot(weights, divergences, dims=1) * classes).sum(-1).clamp(min=0)
 
+def _divergences(probs: Tensor, mixture: Tensor) -> Tensor:
+    """Terms that are never negative, whose mean under the mixture is the KL divergence from it. The
+    difference of two entropies would be mostly rounding when the draws nearly agree.
+    """
+    ratio = probs.clamp(min=_LEAST_PROBABILITY) / mixture.clamp(min=_LEAST_PROBABILITY)
+    return ratio.log().mul_(ratio).sub_(ratio - 1)
+
+
+def _fields(
+    classes: Tensor, aleatoric: Tensor, epistemic: Tensor, binary: bool, class_axis: int
+) -> ClassFields:
+    aleatoric, epistemic = aleatoric.clamp(min=0), epistemic.clamp(min=0)
     probs = classes[..., 1] if binary else classes.movedim(-1, class_axis)
     return ClassFields(probs, classes.argmax(-1), aleatoric + epistemic, aleatoric, epistemic)
 
 
-def _each_class(logits: Tensor, binary: bool) -> Tensor:
+def each_class(logits: Tensor, binary: bool) -> Tensor:
     """Logits with the classes on a last axis. An infinite yes-or-no logit stays usable."""
     if not binary:
         return logits

@@ -28,9 +28,11 @@ class Prediction:
 
     def log_prob(self, y: Any) -> Tensor:
         """The log-density of each row's targets under the mixture."""
-        terms = self._log_probs(_checks.tensor("y", y))
+        return self._mixed(self._log_probs(_checks.tensor("y", y)))
+
+    def _mixed(self, terms: Tensor) -> Tensor:
         rows = terms.flatten(2).sum(2) if terms.ndim > 2 else terms
-        return torch.logsumexp(rows + self.draw_weights.to(rows).log()[:, None], dim=0).to(self.outputs)
+        return torch.logsumexp(rows + self.draw_weights.to(rows).log()[:, None], dim=0).to(self.draw_weights)
 
     def _log_probs(self, y: Tensor) -> Tensor:
         """Shape (draws, rows, ...). `nll` gives only a mean, so it sees the rows one at a time."""

@@ -1,7 +1,7 @@
 """Builds the prediction that suits a likelihood."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributions
@@ -27,31 +27,62 @@ _MIXTURES: dict[type, type[Mixture]] = {
 }
 
 
-def predictive(
-    outputs: Tensor,
-    shares: Tensor,
-    likelihoods: Sequence[Any],
-    transform: Transform,
-    calibration: Calibration | None = None,
-) -> Any:
-    """The first three have an entry for each draw, since a noise level is drawn with the weights."""
-    first, read = likelihoods[0], transform.outputs(widened(outputs))
-    common = read, shares, likelihoods, transform, calibration
-    if getattr(type(first), "distribution", Likelihood.distribution) is Likelihood.distribution:
-        return Prediction(*common)
-    if type(first) is Categorical:
-        first._check_classes(outputs[0])
-        axis = first._axis(read.shape[1:])
-        return Classification(*common, logits=read.movedim(axis + 1, -1), binary=False, class_axis=axis)
-    if type(first) is Bernoulli:
-        return Classification(*common, logits=read, binary=True)
-    if _or_base(first)._takes_all_draws:
-        return Regression(*common, mixture=mixed(first.distribution(read), shares))
-    parts = [likelihood.distribution(drawn) for likelihood, drawn in zip(likelihoods, read, strict=True)]
-    if isinstance(parts[0], distributions.Categorical | distributions.Bernoulli):
+class Predictor(NamedTuple):
+    """The first two have an entry for each draw, since a noise level is drawn with the weights."""
+
+    shares: Tensor
+    likelihoods: Sequence[Any]
+    transform: Transform
+    calibration: Calibration | None = None
+
+    @property
+    def has_fields(self) -> bool:
+        own = getattr(type(self.likelihoods[0]), "distribution", Likelihood.distribution)
+        return own is not Likelihood.distribution
+
+    def __call__(self, outputs: Tensor) -> Any:
+        """`outputs` has the draws on its first axis."""
+        first, read = self.likelihoods[0], self.transform.outputs(widened(outputs))
+        if not self.has_fields:
+            return Prediction(read, *self)
+        if type(first) is Categorical:
+            first._check_classes(outputs[0])
+            axis = first._axis(read.shape[1:])
+            return Classification(
+                read, *self, logits=read.movedim(axis + 1, -1), binary=False, class_axis=axis
+            )
+        if type(first) is Bernoulli:
+            return Classification(read, *self, logits=self._shaped(read), binary=True)
+        if _or_base(first)._takes_all_draws:
+            return Regression(read, *self, mixture=mixed(first.distribution(read), self.shares))
+        parts = self._distributions(read)
+        if isinstance(parts[0], distributions.Categorical | distributions.Bernoulli):
+            binary = isinstance(parts[0], distributions.Bernoulli)
+            return Classification(read, *self, logits=self._logits_of(parts), binary=binary)
+        return Regression(read, *self, mixture=mixed(parts, self.shares))
+
+    def of_draw(self, draw: int) -> "Predictor":
+        """Without any calibration."""
+        return Predictor(self.shares.new_ones(1), [self.likelihoods[draw]], self.transform)
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Those that a classification would be made from."""
+        first, read = self.likelihoods[0], self.transform.outputs(widened(outputs))
+        if type(first) is Categorical:
+            return read.movedim(first._axis(read.shape[1:]) + 1, -1)
+        return self._shaped(read) if type(first) is Bernoulli else self._logits_of(self._distributions(read))
+
+    def _distributions(self, read: Tensor) -> list[Any]:
+        return [
+            likelihood.distribution(drawn) for likelihood, drawn in zip(self.likelihoods, read, strict=True)
+        ]
+
+    def _logits_of(self, parts: list[Any]) -> Tensor:
         logits = torch.stack([part.logits for part in parts])
-        return Classification(*common, logits=logits, binary=isinstance(parts[0], distributions.Bernoulli))
-    return Regression(*common, mixture=mixed(parts, shares))
+        return self._shaped(logits) if isinstance(parts[0], distributions.Bernoulli) else logits
+
+    def _shaped(self, logits: Tensor) -> Tensor:
+        return logits.reshape(len(logits), *self.transform.shape(logits.shape[1:]))
 
 
 def mixed(parts: list[Any] | distributions.Distribution, shares: Tensor) -> Mixture:

@@ -23,11 +23,7 @@ class Regression(Sampled):
         if self._calibration:
             mixture = self._calibration.tuning.mixture(mixture)
         self._mixture, self._shape = mixture, self._transform.shape(mixture.shape)
-        mean, noise, ignorance = mixture.moments
-        self.mean = self._field(self._transform.value(mean))
-        self.std, self.aleatoric_std, self.epistemic_std = (
-            self._field(self._transform.spread(_root(one))) for one in (noise + ignorance, noise, ignorance)
-        )
+        self.mean, self.std, self.aleatoric_std, self.epistemic_std = self._fields(*mixture.moments)
 
     @functools.cached_property
     def mean_draws(self) -> Tensor:
@@ -64,6 +60,10 @@ class Regression(Sampled):
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
         return self._field(self._transform.observed(self._mixture.sample(draws, generator)))
+
+    def _fields(self, mean: Tensor, noise: Tensor, ignorance: Tensor) -> list[Tensor]:
+        stds = (self._transform.spread(_root(one)) for one in (noise + ignorance, noise, ignorance))
+        return [self._field(one) for one in (self._transform.value(mean), *stds)]
 
     def _field(self, values: Tensor) -> Tensor:
         return values.reshape(*values.shape[: -len(self._mixture.shape)], *self._shape).to(self.outputs)

@@ -10,7 +10,13 @@ from dither import _checks, _random, _warning, likelihoods
 from dither._distributed import inner_module, is_sharded
 from dither._kernels import derive_key
 from dither._methods import METHODS
-from dither._model import Source, as_data, check_targets
+from dither._model import (
+    Source,
+    as_data,
+    check_targets,
+    for_model,
+    read_for,
+)
 from dither._optim import check_start
 from dither._posterior import (
     BATCH_NORM_POOL,
@@ -30,6 +36,7 @@ from dither._posterior import (
 from dither._replacing import PathLike
 from dither._training._adjusting import Adjustments, choose
 from dither._training._checkpoints import Checkpoint, describe_data, signature
+from dither._training._class_weight import with_class_weights
 from dither._training._default_method import AUTO, SAMPLER, VARIATIONAL, affordable_method, asks_for_sampling
 from dither._training._frozen_backbone import separate
 from dither._training._plan import Plan, make_plan
@@ -38,7 +45,7 @@ from dither._training._processes import describe_inputs, processes_for
 from dither._training._randomness import generator_for
 from dither._training._run import Run
 from dither._training._sample_weight import rows_that_count
-from dither._training._start import eval_layers, first_values, named_groups
+from dither._training._start import eval_layers, first_values, named_groups, own_copies
 from dither.errors import InputError
 
 _LARGE_MODEL = 1_000_000
@@ -50,6 +57,7 @@ def fit(
     *,
     likelihood: Any = None,
     sample_weight: Any = None,
+    class_weight: Any = None,
     method: str = AUTO,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -73,10 +81,12 @@ def fit(
 
     Args:
         model: Any module. Training starts from its weights.
-        data: A pair (x, y), a dict with "labels", a Dataset or a DataLoader. `x` is a tensor, or a tuple or
-            dict of arguments.
-        likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`.
+        data: A pair (x, y), a dict with "labels", a graph with `y`, a Dataset or a DataLoader. `x` is a
+            tensor, an object that holds some, or a tuple or dict of arguments.
+        likelihood: A name, an object from `dither.likelihoods`, or a module with `nll(outputs, y)`. For a
+            model with several outputs, a tuple or dict of those.
         sample_weight: How often each row counts: 2 is twice, and 0 leaves it out.
+        class_weight: A weight for each class, as a list or a dict, or "balanced". Only their ratios matter.
         method: "auto" is "sghmc" where sampling is affordable, and otherwise "vadamw". Also "sgld", "bbb",
             "ivon", "map", or "hmc" for an exact answer to a small problem.
         epochs: Passes over the data, for each chain.
@@ -99,7 +109,7 @@ def fit(
         seed: Decides all that is random. By default it comes from torch's generator.
         **options: The optimizer's own keywords, and `draws_per_step` for a variational method.
     """
-    with processes_for(distributed, options.get("family")) as processes:
+    with processes_for(distributed, options.get("family")) as processes, torch.inference_mode(False):
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, got a {type(model).__name__}.")
         model = inner_module(model)
@@ -124,13 +134,20 @@ def fit(
         groups = named_groups(params, model)
         with generator_for(model, groups, likelihood, data, validation), torch.enable_grad():
             _random.current().manual_seed(derive_key(seed))
-            source = as_data(data, "data").labelled(batch_size)
+            source = as_data(data, "data", likelihood).labelled(batch_size, num_data=_num_data(options))
+            model, likelihood = own_copies(model, groups, likelihood, source)
+            source = for_model(source, model, batch_size)
             source, weights = rows_that_count(
                 source, sample_weight, relative=options.get("num_data") is not None
             )
-            held_out = None if validation is None else as_data(validation, "validation").labelled()
+            held_out = (
+                None if validation is None else as_data(validation, "validation", likelihood).labelled()
+            )
+            held_out = validation = held_out and for_model(held_out, model)
             check_targets(source)
             likelihood = settled(likelihood, model, *source.head(TRIAL_ROWS))
+            read_for(model, likelihood)
+            likelihood = with_class_weights(likelihood, class_weight, model, source)
             processes.agree(lambda: describe_inputs(model, likelihood, (source, held_out), start))
             trained = first_values(model, groups)
             if store is not None or processes.size > 1:
@@ -143,7 +160,7 @@ def fit(
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
             method = SAMPLER if is_auto else method
             plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
-            resting = eval_layers(model, trained, source, plan.batch_size)
+            resting = eval_layers(model, trained, source)
             # Frozen weights were trained for inputs as they come.
             scales_inputs = len(trained) == len(list(model.parameters()))
             reading: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "warn": epochs is None}
@@ -204,6 +221,11 @@ def fit(
         listed = "".join(f"\n  - {problem}" for problem in problems)
         _warning.warn(f"Do not trust this posterior yet; see its diagnose().{listed}", stacklevel=2)
     return posterior
+
+
+def _num_data(options: dict[str, Any]) -> float | None:
+    given = options.get("num_data")
+    return None if given is None else _checks.number("num_data", given, at_least=1)
 
 
 def _calibrated(posterior: Posterior, validation: Any) -> Posterior:

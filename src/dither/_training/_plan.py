@@ -149,7 +149,17 @@ def _check_keywords(method: str, options: dict[str, Any]) -> None:
     known = keywords_of(method)
     for name in options.keys() - known:
         hint = _checks.suggestion(
-            name, [*known, "epochs", "batch_size", "chains", "validation", "checkpoint"]
+            name,
+            [
+                *known,
+                "epochs",
+                "batch_size",
+                "chains",
+                "validation",
+                "checkpoint",
+                "class_weight",
+                "sample_weight",
+            ],
         )
         raise InputError(f"fit() with method={method!r} takes no keyword {name!r}.{hint}")
 

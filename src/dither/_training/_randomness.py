@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dither import _random
-from dither._model import as_data, cast, draws_random_numbers, set_training_mode
+from dither._model import as_data, cast, draws_random_numbers, like_of, read_for, set_training_mode
 from dither._training._cost import counting
 from dither._training._start import first_values, working_copy
 
@@ -35,12 +35,17 @@ def generator_for(
 
 
 def _try_once(module: nn.Module, likelihood: Any, data: Any, validation: Any) -> None:
-    batches = [as_data(one).trial_batch(_ROWS_TO_READ) for one in (data, validation) if one is not None]
+    batches = [
+        as_data(one, name, likelihood).trial_batch(_ROWS_TO_READ)
+        for name, one in (("data", data), ("validation", validation))
+        if one is not None
+    ]
     if None in batches or not batches[0]:
         raise _MayDraw
     x, y = batches[0][0].take(_ROWS_TO_RUN), batches[0][1][_ROWS_TO_RUN]
-    x, likelihood = x.to(next(module.parameters())), copy.deepcopy(likelihood)
+    x, likelihood = x.to(like_of(module)), copy.deepcopy(likelihood)
     set_training_mode(module)
+    read_for(module, likelihood)
     outputs = x.copy().call(module)
     if all(one.requires_grad for one in module.parameters()):  # a frozen backbone has just run in eval mode
         x.copy().call(module.eval())

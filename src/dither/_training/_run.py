@@ -1,7 +1,6 @@
 """The chains of one call of `fit`, from their start to the pooled posterior."""
 
 import contextlib
-import copy
 import functools
 from collections.abc import Generator
 from typing import Any
@@ -32,9 +31,10 @@ from dither._training._plan import Plan
 from dither._training._problem import Problem
 from dither._training._processes import SingleProcess
 from dither._training._progress import Update, progress_bar
-from dither._training._start import scatter, working_copy
+from dither._training._start import likelihood_for, scatter, working_copy
 from dither.diagnostics import effective_draws, wanted_draws
 from dither.errors import InputError, StateError
+from dither.likelihoods import _Heads
 
 SCATTER_AROUND_TRAINED_WEIGHTS = 0.05
 # One chain's estimate of its effective size is rough, so it must promise more than is needed.
@@ -83,8 +83,9 @@ class Run:
                 raise NotDense(f'method="{plan.method}" has no compiled step')
             if compiled is not False:
                 with counting:
-                    self._rows = rows_of(source, self._model, self._problem.likelihood, groups, plan)
-                self._factors = source.factors
+                    self._rows, self._factors = rows_of(
+                        source, self._model, self._problem.likelihood, groups, plan
+                    )
         except NotDense as cause:
             if compiled:
                 raise InputError(f"compiled=True cannot be used here: {cause}.") from None
@@ -140,13 +141,15 @@ class Run:
 
         chosen = {"epochs": chain.end // plan.batches, "batch_size": plan.batch_size, "seed": self._seed}
         chosen["weighted"] = source.weights is not None
-        record = {
+        record: dict[str, Any] = {
             "settings": last.settings | chosen | {"compiled": self._rows is not None},
             "traits": parts_of(last).record["traits"],
             "history": self._history,
             "evidence": self._evidence,
             "target_shape": list(source.head(1)[1].shape[1:]),
         }
+        if isinstance(likelihood := self._problem.likelihood, _Heads):
+            record["heads"] = [{"target_shape": list(one)} for one in likelihood._several.shapes["targets"]]
         return rebuilt(last, chains=self._finished, record=record)
 
     def _in_turn(
@@ -219,9 +222,7 @@ class Run:
         problem, seed = self._problem, derive_key(self._seed, index)
         start = Start.of(self._start, index)
         module = working_copy(self._model, self.origin, unprefixed(MODEL, start.values))
-        # If the likelihood is part of the model, so is its copy.
-        twins = zip(self._model.modules(), module.modules(), strict=True)
-        likelihood = copy.deepcopy(problem.likelihood, {id(original): twin for original, twin in twins})
+        likelihood = likelihood_for(module, self._model, problem.likelihood)
         tensors = dict(module.named_parameters())
         groups = [group | {"params": [tensors[name] for name in group["params"]]} for group in problem.groups]
         optimizer = METHODS[plan.method](

@@ -1,5 +1,6 @@
 """Where a chain starts: a working copy of the caller's module, and the weights put into it."""
 
+import copy
 import math
 from collections.abc import Collection
 from typing import Any
@@ -15,6 +16,8 @@ from dither._model import (
     as_groups,
     copy_sharing_parameters,
     fed_by_frozen,
+    like_of,
+    materialised,
     select,
     switched_off,
 )
@@ -57,15 +60,32 @@ def working_copy(model: nn.Module, trained: Values, overwritten: Collection[str]
     return module
 
 
-def eval_layers(model: nn.Module, trained: Values, source: Source, batch_size: int) -> list[str]:
+def own_copies(
+    model: nn.Module, groups: list[dict[str, Any]], likelihood: Any, source: Source
+) -> tuple[nn.Module, Any]:
+    """A model that may be tried, even if it is lazy or writes to its weights, and its likelihood."""
+
+    def run(lazy: nn.Module) -> None:
+        x = source.head(2)[0].to(like_of(lazy)).copy()
+        with _random.lending():
+            x.result(lazy)
+
+    shaped = materialised(model, run)
+    own = copy_sharing_parameters(shaped, first_values(shaped, groups))
+    return own, likelihood_for(own, model, likelihood)
+
+
+def likelihood_for(module: nn.Module, original: nn.Module, likelihood: Any) -> Any:
+    """A copy. If the likelihood is part of the original model, its copy is part of the module."""
+    twins = zip(original.modules(), module.modules(), strict=True)
+    return copy.deepcopy(likelihood, {id(one): twin for one, twin in twins})
+
+
+def eval_layers(model: nn.Module, trained: Values, source: Source) -> list[str]:
     if len(trained) == len(list(model.parameters())):
         return []
     module, like = working_copy(model, trained), next(iter(trained.values()))
-    off = switched_off(module)
-    try:
-        return off + fed_by_frozen(module, source.head(2)[0].to(like))
-    except RuntimeError:  # a model of a whole graph cannot take two of its rows
-        return off + fed_by_frozen(module, next(source.batches(batch_size))[0].to(like))
+    return switched_off(module) + fed_by_frozen(module, source.head(2)[0].to(like))
 
 
 @torch.no_grad()
@@ -84,7 +104,7 @@ def scatter(tensors: Collection[Tensor], amount: float) -> None:
 
 def comparable_outputs(module: nn.Module, x: Arguments) -> Tensor:
     """The outputs in at least float32. Every call sees the same random numbers, so calls can be compared."""
-    like = next(module.parameters())
+    like = like_of(module)
     with _random.rewinding([like.device] if like.is_cuda else []):
         outputs = x.to(like).copy().call(module)
     return outputs.float() if outputs.element_size() < 4 else outputs

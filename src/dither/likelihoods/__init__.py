@@ -5,8 +5,9 @@ negative log-likelihood. A row's targets add up, so `num_data` is always the num
 """
 
 from dither.likelihoods._axes import _fits, _OverAxis
-from dither.likelihoods._base import Likelihood, _or_base
-from dither.likelihoods._labels import Bernoulli, Categorical
+from dither.likelihoods._base import Likelihood, _or_base, _reader_of
+from dither.likelihoods._heads import _Heads
+from dither.likelihoods._labels import Bernoulli, Categorical, _checked_weight
 from dither.likelihoods._mixture import _LogisticMixture
 from dither.likelihoods._names import _BUILT_IN, _BY_NAME, _resolve
 from dither.likelihoods._one_spread import (
@@ -22,8 +23,10 @@ from dither.likelihoods._predicted_spread import (
     _DF_SPAN,
     Heteroscedastic,
     HeteroscedasticT,
+    MeanAndSpread,
     _WithPredictedSpread,
 )
+from dither.likelihoods._readers import pair_in as _pair_in
 from dither.likelihoods._warped_mixture import UNBOUNDED, Scale, WarpedMixture
 
 __all__ = [
@@ -33,6 +36,7 @@ __all__ = [
     "Heteroscedastic",
     "HeteroscedasticT",
     "Likelihood",
+    "MeanAndSpread",
     "NegativeBinomial",
     "StudentT",
 ]

@@ -57,9 +57,10 @@ class _OverAxis(Likelihood):
         self._found_dim = dims[0]
 
     def _checked_outputs(self, outputs: Tensor, y: Tensor) -> Tensor:
-        if isinstance(outputs, Tensor) and outputs.ndim > 2:
+        outputs = super()._checked_outputs(outputs, y)
+        if outputs.ndim > 2:
             self._find_axis(outputs, _checks.tensor("y", y).shape)
-        return super()._checked_outputs(outputs, y)
+        return outputs
 
     def _arguments(self) -> dict[str, Any]:
         return {} if self.dim is None else {"dim": self.dim}

@@ -7,6 +7,7 @@ from torch import Tensor, distributions, nn
 
 from dither import _checks, priors
 from dither.errors import InputError
+from dither.likelihoods._readers import OneOutput
 
 
 class Likelihood(nn.Module):
@@ -34,6 +35,8 @@ class Likelihood(nn.Module):
 
     def _checked_outputs(self, outputs: Tensor, y: Tensor) -> Tensor:
         """In at least single precision."""
+        if not isinstance(outputs, Tensor) and (reader := _reader_of(self)):
+            outputs = reader.outputs(outputs)
         if not isinstance(outputs, Tensor):
             raise InputError(f"outputs must be a tensor, got a {type(outputs).__name__}.")
         return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
@@ -74,6 +77,13 @@ class Likelihood(nn.Module):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._arguments().items() if value is not None)
+
+
+def _reader_of(likelihood: Any) -> Any:
+    """What makes a tensor of the model's result, if the likelihood has been told what that is."""
+    key, spread = getattr(likelihood, "_output", None), getattr(likelihood, "_paired_with", None)
+    one = None if key is None and spread is None else OneOutput(key, spread)
+    return getattr(likelihood, "_several", one)
 
 
 def _or_base(likelihood: Any) -> Likelihood:

@@ -10,6 +10,7 @@ from torch import Tensor, distributions, nn
 from dither import _checks, priors
 from dither.errors import InputError
 from dither.likelihoods._axes import _OverAxis
+from dither.likelihoods._readers import SPREADS
 
 # A learned df is _DF_FLOOR + _DF_SPAN·exp(log_df_ratio). The floor keeps the std within twice the scale.
 _DF_FLOOR, _DF_SPAN = 3.0, 7.0
@@ -83,6 +84,22 @@ class Heteroscedastic(_WithPredictedSpread):
 
     def _arguments(self) -> dict[str, Any]:
         return {"min_std": self.min_std, **super()._arguments()}
+
+
+class MeanAndSpread(Heteroscedastic):
+    """Normal noise, for a model that returns a pair: the means, and then their `spread`.
+
+    That is "std", "variance", "log_std", "log_variance", or "softplus" for a value whose softplus is the
+    std. The likelihood's std is `unit` times the model's, plus `min_std`.
+    """
+
+    def __init__(self, spread: str, min_std: float = 1e-6, *, unit: float | Sequence[float] = 1.0) -> None:
+        super().__init__(min_std, unit=unit, dim=-1)
+        self._paired_with = _checks.one_of("spread", spread, SPREADS)
+
+    def _arguments(self) -> dict[str, Any]:
+        own = {name: value for name, value in super()._arguments().items() if name != "dim"}
+        return {"spread": self._paired_with, **own}
 
 
 class HeteroscedasticT(_WithPredictedSpread):

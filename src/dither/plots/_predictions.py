@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
 from scipy import special
 
 from dither import _checks, _drawing, metrics
@@ -12,6 +13,7 @@ from dither.errors import InputError
 from dither.plots._canvas import axes_for, colours, finish, named, numbers
 
 _LEVELS = np.linspace(0.05, 0.95, 19)
+_MOST_POINTS = 1000
 
 
 def regression_band(
@@ -90,6 +92,35 @@ def reliability(prediction: Any, y: Any, *, ax: Axes | None = None) -> Axes:
     for (label, arrays), colour in zip(found.items(), colours(axes), strict=False):
         draw(axes, *arrays, colour, label)
     return axes
+
+
+def risk_coverage(prediction: Any, y: Any, *, score: Any = None, ax: Axes | None = None) -> Axes:
+    """The error on the targets that are answered, against their share, when the most doubtful are set aside.
+
+    Args:
+        prediction: A prediction, an array of class probabilities, or a dict of those by name.
+        y: The true targets.
+        score: As in `metrics.risk_coverage`, or a dict of those by name.
+        ax: The axes to draw on.
+    """
+    series = named("prediction", prediction)
+    kinds = {hasattr(one, "interval") for one in series.values()}
+    if len(kinds) > 1:
+        raise InputError("prediction holds both regressions and classifiers. Plot them on axes of their own.")
+    curves = {
+        ", ".join(filter(None, (label, by))): metrics.risk_coverage(one, y, score=own)
+        for label, one in series.items()
+        for by, own in named("score", score).items()
+    }
+    axes = axes_for(ax)
+    for (label, curve), colour in zip(curves.items(), colours(axes), strict=False):
+        shown = np.unique(np.linspace(0, len(curve[0]) - 1, _MOST_POINTS).round().astype(int))
+        axes.plot(*(one[shown] for one in curve), color=colour, lw=2, label=label)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    if kinds == {False}:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlim(0, 1)
+    return finish(axes, "share answered", "mean squared error" if kinds == {True} else "error", "upper left")
 
 
 def _coverage(prediction: Any, y: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,6 +46,7 @@ class SharedPasses:
 
     def outputs(self, draws: Iterable[Values], batch: Arguments) -> Iterator[Tensor]:
         tape, steady, needs_checking = None, Values(), False
+        output: Any
         for values in draws:
             if self._varying and (tape is None or not self._agrees(values, steady)):
                 tape = None  # frees the last one's constants
@@ -59,6 +61,7 @@ class SharedPasses:
             else:
                 output = replayed
             yield output
+            output = replayed = None  # they may be large
 
     def _is_steady(self, name: str) -> bool:
         return name in self._tensors and name not in self._varying

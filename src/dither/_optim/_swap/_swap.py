@@ -322,10 +322,31 @@ class WeightSwap:
                 self.calls.note(module, positional, named)
 
     def _after_call(self, module: nn.Module, _arguments: Any, outputs: Any) -> None:
+        if (
+            self.drawn
+            and module in (self.model, self._passes.outermost)
+            and not torch.compiler.is_compiling()
+        ):
+            self._take_own_writes()
         if module is self._passes.outermost:
             outside_compilation(self._leave, outputs)
         elif not torch.compiler.is_compiling():
             self._passes.mark(outputs)
+
+    def _take_own_writes(self) -> None:
+        """A layer may write to its weights as it runs, as under `max_norm`. The mean then moves as far."""
+        touched = [
+            one for one in self._holders if one.is_touched and one.draw.is_set_to(one.param.tensor.data)
+        ]
+        if not touched:
+            return
+        written = [holder.draw.clone() for holder in touched]
+        self._draw_into(touched)
+        for holder, values in zip(touched, written, strict=True):
+            holder.param.state["mean"].add_(values - holder.draw)
+            holder.draw.copy_(values)
+            holder.version = holder.param.tensor._version
+        self._moved = True
 
     def _leave(self, outputs: Any) -> None:
         # A swap makes FSDP gather the weights again, so all ranks must swap alike, and seldom.

@@ -8,7 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from dither import metrics
-from dither._model import LIKELIHOOD, Batch, Source, as_data, cast, spread_rows, unprefixed
+from dither._model import (
+    LIKELIHOOD,
+    Arguments,
+    Batch,
+    Replay,
+    Source,
+    as_data,
+    cast,
+    for_model,
+    spread_rows,
+    unprefixed,
+)
 from dither._posterior._assessment import _gradients
 from dither._posterior._assessment._headroom import measure_headroom, nearby
 from dither._prediction import Classification, Regression
@@ -31,7 +42,7 @@ if TYPE_CHECKING:
 
 SKILL_ROWS, SKILL_DRAWS = 2000, 32
 _MIXING_ROWS, _MIXING_VALUES, _MIXING_DRAWS = 128, 256, 1000
-_MOST_OUTPUTS = 2**24  # for one draw, so that a language model's logits fit in memory
+_MOST_OUTPUTS = 2**24  # of all draws, so that a language model's logits fit in memory
 
 
 def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
@@ -41,8 +52,8 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
         devices = {one.device for one in posterior._parts.network.module.parameters() if one.is_cuda}
         with torch.random.fork_rng(devices=devices):
             torch.default_generator.manual_seed(0)  # a DataLoader's order follows it
-            training = None if data is None else _read(data, "data")
-            held_out = None if validation is None else _read(validation, "validation")
+            training = None if data is None else _read(posterior, data, "data")
+            held_out = None if validation is None else _read(posterior, validation, "validation")
             samples = (None if source is None else source.head(SKILL_ROWS) for source in (training, held_out))
             assessment = assessment | assess(posterior, *samples)
             if training is not None and assessment.get("training", {}).get("finite", True):
@@ -52,9 +63,10 @@ def diagnose(posterior: "Posterior", data: Any, validation: Any) -> Diagnosis:
     return judge(*facts, draws=posterior.num_draws, is_small=_is_small(posterior))
 
 
-def _read(data: Any, name: str) -> Source:
+def _read(posterior: "Posterior", data: Any, name: str) -> Source:
     try:
-        return as_data(data, name).labelled()
+        parts = posterior._parts
+        return for_model(as_data(data, name, parts.likelihood).labelled(), parts.network.module)
     except InputError as error:
         if str(error).startswith(name):
             raise
@@ -151,37 +163,43 @@ def _some_values(outputs: Tensor) -> Tensor:
 def _sample(posterior: "Posterior", batch: Batch, rows: int) -> Batch:
     x, y = batch
     if len(y) > 2:
-        width = (
-            posterior._parts.network.run(posterior._parts.draws(1, 0), x.take(slice(0, 2)), None).numel() // 2
-        )
-        rows = min(rows, max(_MOST_OUTPUTS // 32 // max(width, 1), 2))
+        rows = min(rows, max(_MOST_OUTPUTS // SKILL_DRAWS // max(_width(posterior, x), 1), 2))
     if len(y) <= rows:
         return batch
-    index = spread_rows(len(y), rows)
+    # Rows from all over would have the model run on every batch that cannot be cut.
+    index = spread_rows(len(y), rows) if len(x.calls) == 1 else torch.arange(rows)
     return x.take(index), y[index]
+
+
+def _width(posterior: "Posterior", x: Arguments) -> int:
+    """How many outputs a row has."""
+    x = x.take(slice(0, 2))
+    return posterior._parts.network.run(posterior._parts.draws(1, 0), x, None).numel() // x.rows
 
 
 def skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     """The gain is by how much a target's loss is below the best constant's."""
+    if posterior._heads:
+        targets = posterior._parts.likelihood._several.unpacked("targets", batch[1])
+        each = [skill(one, (batch[0], y)) for one, y in zip(posterior._heads, targets, strict=True)]
+        return min(each, key=lambda one: (one.get("finite", True), one.get("gain", math.inf)))
     x, y = _sample(posterior, batch, SKILL_ROWS)
-    prediction = posterior._runner.predict(posterior._runner.outputs(x, SKILL_DRAWS, 0, 256), SKILL_DRAWS)
+    draws = min(max(_MOST_OUTPUTS // max(len(y) * _width(posterior, x), 1), 2), SKILL_DRAWS)
+    prediction = posterior._runner.predict(posterior._runner.outputs(x, draws, 0, 256), draws)
     found: dict[str, Any] = {"rows": len(y)}
     likelihood = _or_base(posterior._parts.likelihood)
     if not prediction.outputs.isfinite().all():
         return found | {"finite": False}
     found |= measure_headroom(prediction.outputs, posterior.likelihood, y)
     if len(prediction.outputs) == 1:
-        outputs = posterior._parts.network.run(nearby(posterior, SKILL_DRAWS), x, 256).to(prediction.outputs)
+        outputs = posterior._parts.network.run(Replay(lambda: nearby(posterior, draws)), x, 256).to(
+            prediction.outputs
+        )
         found["nearby"] = measure_headroom(outputs, posterior.likelihood, y)
     if isinstance(prediction, Classification):
-        probs, labels = metrics._classes(prediction, y)
-        # Each of several yes-or-no labels has its own base rate.
-        groups = labels.numel() // len(y) if prediction._binary else 1
-        column = torch.arange(len(labels)) % groups * probs.shape[1] + labels
-        constant = torch.bincount(column)[column] * groups / len(labels)
-        gains = [probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()]
-        varied = bool((constant < 1).any())
-        found["overconfidence"] = float(probs.amax(1).mean()) - metrics.accuracy(prediction, y)
+        if (of_labels := _label_gains(prediction, y)) is None:
+            return found
+        gains, varied, found["overconfidence"] = of_labels
     elif isinstance(prediction, Regression) and likelihood._has_plain_targets:
         targets = prediction._targets(y).reshape(len(y), -1)
         gains = _regression_gains(targets, prediction.mean.cpu().reshape(targets.shape))
@@ -200,6 +218,23 @@ def skill(posterior: "Posterior", batch: Batch) -> dict[str, Any]:
     estimates = [(float(one.mean()), float(one.std(correction=0)) / math.sqrt(len(one))) for one in gains]
     gain, error = max(estimates, key=lambda pair: pair[0] / max(pair[1], 1e-30))
     return found | {"gain": gain, "gain_error": error}
+
+
+def _label_gains(prediction: Classification, y: Tensor) -> tuple[list[Tensor], bool, float] | None:
+    """Also whether the labels vary, and by how much confidence is above accuracy. None without any."""
+    probs, labels = prediction._class_probs().cpu(), prediction._drawn_labels(y).cpu()
+    counts = prediction._of_labels._label_weights(labels, probs.shape[-1]).double()
+    if not (kept := counts > 0).any():
+        return None
+    # Each of several yes-or-no labels has its own base rate.
+    groups = labels[0].numel() if prediction._binary else 1
+    group = (torch.arange(labels.numel()) % groups).view(labels.shape)[kept]
+    probs, labels, counts = probs[kept].double(), labels[kept], counts[kept] / counts[kept].mean()
+    column = group * probs.shape[1] + labels
+    constant = torch.bincount(column, counts)[column] / torch.bincount(group, counts)[group]
+    gains = probs.gather(1, labels[:, None])[:, 0].clamp(min=1e-30).log() - constant.log()
+    overconfidence = (counts * (probs.amax(1) - (probs.argmax(1) == labels).double())).mean()
+    return [counts * gains], bool((constant < 1).any()), float(overconfidence)
 
 
 def _regression_gains(targets: Tensor, predicted: Tensor) -> list[Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dither import _checks, metrics
-from dither._model import Arguments, Batch, as_data
-from dither._posterior._parts import HowMany
+from dither._model import Arguments, Batch, as_data, for_model
+from dither._posterior._parts import HowMany, Parts
 from dither._prediction import Classification, Regression
 
 if TYPE_CHECKING:
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
 _BATCH_SIZE = 1024
 
 
-def read(validation: Any) -> list[Batch]:
+def read(parts: Parts, validation: Any) -> list[Batch]:
     """All the rows, in as few batches as their shapes allow, the largest first. Every trial needs them."""
     with torch.random.fork_rng(devices=[]):  # a loader draws a seed, and may shuffle
-        source = as_data(validation, "validation").labelled(_BATCH_SIZE)
+        source = as_data(validation, "validation", parts.likelihood).labelled(_BATCH_SIZE)
+        source = for_model(source, parts.network.module)
         whole = source.in_memory()
         batches = [whole] if whole else list(source.batches(_BATCH_SIZE))
     alike: dict[Any, list[Batch]] = {}
@@ -58,7 +59,9 @@ def _errors(prediction: Any, y: Tensor) -> Tensor:
 def _form(x: Arguments, y: Tensor) -> tuple[Any, ...] | None:
     """What batches must have in common to be joined. None if an argument is not one tensor of rows."""
     values = *x.positional, *x.named.values(), y
-    if not all(isinstance(value, Tensor) and value.shape[:1] == (x.rows,) for value in values):
+    if x.time_first or not all(
+        isinstance(value, Tensor) and value.shape[:1] == (x.rows,) for value in values
+    ):
         return None
     return *x.named, *((value.shape[1:], value.dtype) for value in values)
 

@@ -17,6 +17,7 @@ from dither._model import (
     Source,
     Values,
     copy_sharing_parameters,
+    like_of,
     set_training_mode,
     unprefixed,
     up_to_last_learned,
@@ -56,7 +57,7 @@ def choose(
     known, unexplained = _what_is_known(problem, plan, sample)
     chosen = Adjustments(standardisers, known=known, without_dropout=_has_noisy_layers(problem, plan, sample))
     if unexplained is None and _lacks_a_noise_unit(likelihood, chosen):
-        chosen = replace(chosen, noise_unit=_units.spread_of_targets(sample))
+        chosen = replace(chosen, noise_unit=_units.spread_of_targets(likelihood, sample))
 
     weights = problem.weights
     can_overfit = _learns_noise(likelihood) and source.rows < _ROWS_A_WEIGHT * weights
@@ -229,6 +230,6 @@ def _has_noisy_layers(problem: Problem, plan: Plan, sample: Sample) -> bool:
         return False
     module = working_copy(problem.model, problem.trained)
     set_training_mode(module, problem.eval_layers)
-    x = sample.batches[0][0].to(next(module.parameters()))
+    x = sample.batches[0][0].to(like_of(module))
     twins = module, copy_sharing_parameters(module)  # since a pass may change the buffers
     return not torch.equal(*(x.copy().call(one).nan_to_num() for one in twins))

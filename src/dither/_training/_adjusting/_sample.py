@@ -50,8 +50,29 @@ def is_regression(likelihood: Any) -> bool:
     return isinstance(likelihood, (*_AROUND_A_CENTER, likelihoods.NegativeBinomial))
 
 
+def numeric_heads(likelihood: Any) -> list[Any]:
+    return list(
+        filter(
+            is_regression, likelihood.heads if isinstance(likelihood, likelihoods._Heads) else [likelihood]
+        )
+    )
+
+
+def numeric_targets(likelihood: Any, y: Tensor) -> Tensor:
+    if not isinstance(likelihood, likelihoods._Heads):
+        return y
+    each = zip(likelihood.heads, likelihood._several.unpacked("targets", y), strict=True)
+    return torch.cat([own.reshape(len(y), -1) for head, own in each if is_regression(head)], 1)
+
+
 def centers_and_targets(likelihood: Any, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Of a regression, in one shape and on the outputs' scale, which for counts is that of their log."""
+    if isinstance(likelihood, likelihoods._Heads):
+        pairs = [centers_and_targets(*one) for one in likelihood._each(outputs, y) if is_regression(one[0])]
+        centers, targets = (
+            torch.cat([one.reshape(len(y), -1) for one in part], 1) for part in zip(*pairs, strict=True)
+        )
+        return centers, targets
     if isinstance(likelihood, likelihoods._WithPredictedSpread):
         outputs = likelihood._center_and_spread(outputs, 0.0)[0]
     y = likelihood._targets(y, outputs.shape).to(outputs)

@@ -11,8 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dither._model import MODEL
-from dither._training._adjusting._sample import Sample, centers_and_targets, columns, is_regression
+from dither._model import MODEL, like_of
+from dither._training._adjusting._sample import (
+    Sample,
+    centers_and_targets,
+    columns,
+    numeric_heads,
+    numeric_targets,
+)
 from dither._training._problem import Problem
 from dither._training._standardising import Standardiser
 from dither._training._start import comparable_outputs, scatter, working_copy
@@ -45,18 +51,18 @@ def find_standardisers(problem: Problem, sample: Sample, *, inputs: bool) -> lis
         return []
     floats = any(value.is_floating_point() for value in sample.batches[0][0].tensors().values())
     found = _at_inputs(problem, sample) if inputs and floats else []
-    if is_regression(problem.likelihood) and _are_far(*_units_of_targets(sample)):
+    if numeric_heads(problem.likelihood) and _are_far(*_units_of_targets(problem.likelihood, sample)):
         found += _at_outputs(problem, sample)
     return [one for one in found if _folds_exactly(one, problem, sample)]
 
 
-def spread_of_targets(sample: Sample) -> float | list[float]:
-    spread = _units_of_targets(sample)[1]
+def spread_of_targets(likelihood: Any, sample: Sample) -> float | list[float]:
+    spread = _units_of_targets(likelihood, sample)[1]
     return torch.where(spread > 0, spread, 1.0).squeeze().tolist()
 
 
-def _units_of_targets(sample: Sample) -> tuple[Tensor, Tensor]:
-    y = columns([y for _, y in sample.batches])
+def _units_of_targets(likelihood: Any, sample: Sample) -> tuple[Tensor, Tensor]:
+    y = columns([numeric_targets(likelihood, y) for _, y in sample.batches])
     return y.mean(0), y.std(0, correction=0)
 
 
@@ -254,7 +260,7 @@ def _folds_exactly(standardiser: Standardiser, problem: Problem, sample: Sample)
     plain = working_copy(module, standardiser.fold({n: module.get_parameter(n) for n in problem.trained}))
     standardiser.attach(module)
     hooked = comparable_outputs(module, x)
-    rounding = 64 * torch.finfo(next(module.parameters()).dtype).eps * hooked.abs().max()
+    rounding = 64 * torch.finfo(like_of(module).dtype).eps * hooked.abs().max()
     return bool(
         (comparable_outputs(plain, x) - hooked).abs().max()
         <= _AGREEMENT * hooked.std(correction=0) + rounding

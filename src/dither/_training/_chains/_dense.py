@@ -49,7 +49,13 @@ def loss_of(likelihood: Any) -> Loss:
     name = next((name for name, kind in likelihoods._BUILT_IN.items() if type(likelihood) is kind), None)
     if name is None or not is_built_in(likelihood.prior):
         raise NotDense("the likelihood is not one of dither's own")
-    given = likelihood._arguments()
+    if likelihoods._reader_of(likelihood):
+        raise NotDense("the model has several outputs")
+    given = (
+        {}
+        if isinstance(likelihood, likelihoods.Categorical | likelihoods.Bernoulli)
+        else likelihood._arguments()
+    )
     spread = next((value for key, value in given.items() if key != "df"), None)
     learned = next(likelihood.parameters(), None)
     return Loss(name, learned, spread or 0.0, given.get("df") or 0.0, given.get("unit", 1.0))
@@ -57,8 +63,11 @@ def loss_of(likelihood: Any) -> Loss:
 
 def rows_of(
     source: Source, model: nn.Module, likelihood: Any, groups: list[dict[str, Any]], plan: Plan
-) -> tuple[Tensor, Tensor]:
-    """The inputs and targets as float32 matrices. Raises `NotDense` unless the whole fit qualifies."""
+) -> tuple[tuple[Tensor, Tensor], Tensor | None]:
+    """The inputs and targets as float32 matrices, and any factors for the rows' NLLs.
+
+    Raises `NotDense` unless the whole fit qualifies.
+    """
     _check_options(plan, groups)
     layers = checked_layers(model, loss_of(likelihood))
     if _is_customised(likelihood):
@@ -66,13 +75,36 @@ def rows_of(
     if (rows := source.in_memory()) is None:
         raise NotDense("the data is not a pair of tensors")
     arguments, y = rows
-    x = arguments.positional[0] if len(arguments.positional) == 1 and not arguments.named else None
+    x = (
+        arguments.positional[0]
+        if len(arguments.positional) == 1 and not (arguments.named or arguments.time_first)
+        else None
+    )
     if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
         raise NotDense("x is not one dense tensor of real numbers")
     if x.shape[1:] != layers[0].weight.shape[1:]:
         raise NotDense("x is not a matrix with a column for each of the first layer's inputs")
-    targets = _targets(likelihood, y, (len(y), len(layers[-1].weight)))
-    return x.to("cpu", torch.float32).contiguous(), targets.to("cpu", torch.float32).contiguous()
+    shape, factors = (len(y), len(layers[-1].weight)), source.factors
+    if isinstance(likelihood, likelihoods.Categorical | likelihoods.Bernoulli):
+        targets, counts = _labels(likelihood, y, shape)
+        factors = factors if (counts == 1).all() else counts * (1 if factors is None else factors)
+    else:
+        targets = _targets(likelihood, y, shape)
+    return (x.to("cpu", torch.float32).contiguous(), targets.to("cpu", torch.float32).contiguous()), factors
+
+
+def _labels(likelihood: Any, y: Tensor, outputs: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Also how often each row counts."""
+    is_binary = isinstance(likelihood, likelihoods.Bernoulli)
+    if not is_binary:
+        likelihood._check_classes(torch.empty(0, outputs[1]))
+    labels = likelihood._read_labels(y, (*outputs, 2) if is_binary else outputs).cpu()
+    if labels.is_floating_point() or getattr(likelihood, "label_smoothing", 0):
+        raise NotDense("the labels are soft")
+    counts = likelihood._label_weights(labels, outputs[1]).double().reshape(len(y), -1)
+    if (counts != counts[:, :1]).any():
+        raise NotDense("a row's labels have different weights")
+    return labels.clamp(min=0).reshape(len(y), -1), counts[:, 0]
 
 
 def _standardisers(module: nn.Module) -> tuple[Standardiser | None, Standardiser | None]:
@@ -131,9 +163,6 @@ def _check_weights(model: nn.Module, layers: list[Layer], loss: Loss) -> None:
 def _targets(likelihood: Any, y: Tensor, outputs: tuple[int, int]) -> Tensor:
     """Checked by the likelihood's own rules, which the general path applies batch by batch."""
     rows, width = outputs
-    if type(likelihood) is likelihoods.Categorical:
-        likelihood._check_classes(torch.empty(0, width))
-        return likelihood._labels(y, outputs)[:, None]
     if type(likelihood) is likelihoods._ExposedCounts:
         return y
     if type(likelihood) in (

@@ -9,7 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from dither import _random
 from dither._archive import fingerprint
-from dither._model import Source, Values, persistent_buffers
+from dither._model import Source, Values, like_of, persistent_buffers
 from dither._posterior import parameter_shapes
 from dither._training._start import comparable_outputs, working_copy
 
@@ -74,4 +74,4 @@ def _response(model: nn.Module, trained: Values, source: Source) -> tuple[torch.
                 buffer.fill_(1.0)
         outputs = comparable_outputs(module, (source.by_row() or source).head(_ROWS)[0])
     values = outputs.flatten()[:: math.ceil(outputs.numel() / _VALUES)].nan_to_num(0.0, 0.0, 0.0)
-    return values.cpu().double(), 0.003 if next(module.parameters()).element_size() >= 4 else 0.1
+    return values.cpu().double(), 0.003 if like_of(module).element_size() >= 4 else 0.1

@@ -206,6 +206,8 @@ def _parts(module: nn.Module) -> set[int]:
 
 
 def _unchanging(source: Source, name: str) -> Source:
+    if not source.can_be_cut:
+        raise Inseparable(f"the model cannot run on single rows of {name}")
     if (rows := source.unchanging()) is None:
         raise Inseparable(f"{name} is a stream, or changes from one reading to the next")
     return rows

@@ -1,0 +1,93 @@
+"""`Posterior.predict`, in memory that does not grow with the draws."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from dither._model import Arguments, EachDraw, Inputs, in_batches, joined
+from dither._posterior._parts import HowMany
+from dither._posterior._runner import Runner, peeked
+from dither._prediction import MOST_OUTPUTS, Part, in_parts, outside_transforms, summarised
+
+
+def predicted(runner: Runner, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Any:
+    (first, batches), predictor = peeked(x), runner.predictor(draws)
+    if runner.is_tracked(first) or not predictor.has_fields:
+        outputs = runner.outputs(batches, draws, seed, batch_size)
+        return runner.predict(outputs, draws)
+    each_draw, batch_size = runner.each_draw(first, draws, seed, batch_size)
+    count, room, example = len(predictor.shares), MOST_OUTPUTS, None
+
+    def settle(batch: Arguments, one_draw: Tensor) -> None:
+        """The likelihoods are copies, so they are made again once the model has shown their axis."""
+        nonlocal predictor, example
+        if example is None:
+            example = runner.example(batch, one_draw, draws)
+            predictor = runner.predictor(draws)
+
+    def read(batch: Arguments, outputs: Iterator[Tensor]) -> Tensor | Part:
+        """A batch keeps its outputs while there is room, or if its inputs would take no less."""
+        nonlocal room
+        again, held = _Again(each_draw, batch, runner.like), [next(outputs)]
+        if (size := count * held[0].numel()) <= max(room, sum(map(torch.numel, batch.tensors().values()))):
+            room -= size
+            return torch.stack([*held, *outputs])
+        settle(batch, held[0])
+        room = -1
+        return summarised(predictor, example, itertools.chain(map(list.pop, [held]), outputs), again.kept())
+
+    with outside_transforms():
+        found: list[Any] = [part for one in batches for part in in_batches(each_draw, read, one, batch_size)]
+    if room >= 0:
+        runner.settle(first, outputs := joined(found))
+        return runner.predict(outputs, draws)
+    for place, part in enumerate(found):
+        if isinstance(part, Tensor):
+            settle(first, part[0])
+            found[place] = Part.of(predictor(part), part)
+    return in_parts(predictor, example, found)
+
+
+class _Again:
+    """Gives a batch's outputs once more, under the random numbers and the precision of the first time."""
+
+    def __init__(self, each_draw: EachDraw, x: Arguments, like: Tensor) -> None:
+        self._each_draw, self._x, self._like, kind = each_draw, x, like, like.device.type
+        self._states = self._generators()
+        precision = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self._autocast = functools.partial(torch.autocast, kind, *precision)
+
+    def kept(self) -> "_Again":
+        self._x = self._x.detach().copy()  # since the caller may go on to change theirs
+        return self
+
+    def __iter__(self) -> Iterator[Tensor]:
+        outputs, states = self._each_draw(self._x), [self._states]
+
+        def step(_: Any) -> Tensor | None:
+            with self._as_before(states):
+                return next(outputs, None)
+
+        return itertools.takewhile(lambda one: one is not None, map(step, itertools.count()))  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+    def _generators(self) -> tuple[Tensor, Any]:
+        return torch.get_rng_state(), get_device_states(self._like)
+
+    @contextlib.contextmanager
+    def _as_before(self, states: list[Any]) -> Iterator[None]:
+        (state, (devices, others)), kind = states[0], self._like.device.type
+        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"), self._autocast():
+            torch.set_rng_state(state)
+            if devices:
+                set_device_states(devices, others, device_type=kind)
+            yield
+            states[0] = self._generators()
