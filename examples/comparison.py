@@ -1,6 +1,7 @@
 """What the examples on pretrained models share: the plain model to beat, and the table of scores."""
 
 import torch
+import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
@@ -45,3 +46,23 @@ def report(labels, plain, bayesian):
     for name, row in scores.items():
         print(f"{name:8}", *(f"{value:16.3f}" for value in row))
     return scores
+
+
+def adamw(model, loss, batches, epochs, lr):
+    """Trains the model in place, along a cosine. `loss` takes it and a batch."""
+    optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(batches))
+    model.train()
+    for _ in range(epochs):
+        for batch in batches:
+            optimizer.zero_grad()
+            loss(model, batch).backward()
+            optimizer.step()
+            schedule.step()
+    return model.eval().requires_grad_(False)
+
+
+def tempered(logits, held_out_logits, held_out_labels):
+    """At the temperature that suits the held-out rows best. The classes are on axis 1."""
+    temperatures = torch.logspace(-0.3, 0.7, 21)
+    return logits / min(temperatures, key=lambda one: F.cross_entropy(held_out_logits / one, held_out_labels))

@@ -24,6 +24,7 @@ from dither._estimators._network import train
 from dither._estimators._row_facts import as_counts, read_exposure, read_groups, read_weights
 from dither._estimators._targets import Posed, Targets, read_targets
 from dither._methods import minibatch_methods
+from dither._prediction import select_from
 from dither._reading import NEW, Encoded, Encoder, quoted
 from dither._replacing import PathLike
 from dither.errors import DitherWarning, InputError
@@ -31,6 +32,7 @@ from dither.errors import DitherWarning, InputError
 # Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
 _BATCH_OUTPUTS, _MOST_OUTPUTS = 2**21, 2**28
 _MOST_BATCH_ROWS, _MOST_BATCH_INPUTS = 2**16, 2**22
+_DRAWS_TO_SELECT = 128
 
 
 class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
@@ -116,6 +118,11 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         batches = (slice(start, start + size) for start in range(0, max(len(x), 1), size))
         return np.concatenate([self._unfamiliar(x, rows) for rows in batches])
 
+    def select(self, X: Any, k: int) -> np.ndarray:
+        """The positions of the `k` rows of `X` that are most worth labelling together, best first."""
+        found = (one for _, one in self._distributions(self._encode(X), draws=_DRAWS_TO_SELECT))
+        return select_from((one if isinstance(one, list) else [one] for one in found), k).numpy()
+
     def diagnose(self) -> Any:
         """The posterior's printable verdict, with `.ok`, `.converged` and `.warnings`."""
         check_is_fitted(self)
@@ -178,8 +185,10 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
             stacks, [stack.outputs(rows, self._design.stand_ins) for stack in stacks], exposure
         )
 
-    def _distributions(self, x: Encoded, exposure: Any = None) -> Iterator[tuple[slice, Any]]:
-        stacks, exposure = self._stacks(None), read_exposure(exposure, len(x))
+    def _distributions(
+        self, x: Encoded, exposure: Any = None, draws: int | None = None
+    ) -> Iterator[tuple[slice, Any]]:
+        stacks, exposure = self._stacks(draws), read_exposure(exposure, len(x))
         size = _BATCH_OUTPUTS // sum(stack.outputs_a_row for stack in stacks)
         size = min(max(size, 1), _most_batch_rows(x))
         # The networks run on whole blocks, even if a block has too many classes for one distribution.

@@ -117,6 +117,11 @@ class Network:
             return self.module.get_parameter(self.trained[0].removeprefix(MODEL))
         return like_of(self.module)
 
+    @property
+    def keeps_no_state(self) -> bool:
+        """Whether a pass is known to leave the module's tensors as they were."""
+        return self._written == [] and not any(True for _ in self.module.buffers())
+
     def _frozen_versions(self) -> list[int]:
         return [value._version for value in self.frozen.values()]
 

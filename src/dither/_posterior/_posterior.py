@@ -35,11 +35,10 @@ from dither._posterior._file import parts_to_tree
 from dither._posterior._heads import of_each_head, with_heads
 from dither._posterior._lending import lent_module
 from dither._posterior._parts import DEFAULT_DRAWS, HowMany, Parts
-from dither._posterior._predicting import predicted
+from dither._posterior._predicting import predicted, predicted_in_batches
 from dither._posterior._pruning import Pruner, pruned_fraction, signal_to_noise
 from dither._posterior._runner import Runner
-from dither._posterior._selecting import selected
-from dither._prediction import outside_transforms
+from dither._prediction import outside_transforms, select_from
 from dither._replacing import PathLike
 from dither.diagnostics import Diagnosis
 from dither.errors import DitherWarning, InputError, StateError
@@ -181,9 +180,10 @@ class Posterior:
         `pool` has any form that `predict` takes, and memory does not grow with it.
         """
         self._check_likelihood("select()")
-        self._check_one_output("select()")
         inputs, batch_size = self._inputs(pool, batch_size)
-        return selected(self._runner, inputs, k, draws, seed, batch_size)
+        runners = [one._runner for one in self._heads or [self]]
+        with torch.no_grad():
+            return select_from(predicted_in_batches(runners, inputs, draws, seed, batch_size), k)
 
     def module(
         self, draw: int = 0, *, draws: HowMany = "auto", seed: int = 0, copy_frozen: bool = True
@@ -303,7 +303,9 @@ class Posterior:
         """
         from dither._posterior._export import export
 
-        self._check_one_output("export()")
+        if self._heads:
+            key = self._parts.likelihood._keys[0]
+            raise StateError(f"export() is for one output. Choose it first, as in posterior.head({key!r}).")
         export(self, path, example, draws, seed=seed, interval=interval, variable_axes=variable_axes)
 
     def diagnose(self, data: Any = None, *, validation: Any = None) -> Diagnosis:
@@ -380,11 +382,6 @@ class Posterior:
                 f'{what} needs a likelihood: take the posterior with posterior(likelihood="categorical"), '
                 f"say.{otherwise}"
             )
-
-    def _check_one_output(self, what: str) -> None:
-        if self._heads:
-            key = self._parts.likelihood._keys[0]
-            raise StateError(f"{what} is for one output. Choose it first, as in posterior.head({key!r}).")
 
     @functools.cached_property
     def _heads(self) -> list["Posterior"]:

@@ -54,6 +54,20 @@ def predicted(runner: Runner, x: Inputs, draws: HowMany, seed: int, batch_size: 
     return in_parts(predictor, example, found)
 
 
+def predicted_in_batches(
+    runners: list[Runner], x: Inputs, draws: HowMany, seed: int, batch_size: int | None
+) -> Iterator[list[Any]]:
+    """Each runner's prediction for one batch after another."""
+    first, batches = peeked(x)
+    # One draw shows whether the inputs may be cut.
+    one_draw, size = runners[0].each_draw(first, 1, seed, batch_size)
+    for whole in batches:
+        for batch in in_batches(one_draw, lambda some, outputs: (next(outputs), some)[1], whole, size):
+            yield [
+                predicted(runner, batch, draws, seed, batch_size and max(batch.rows, 1)) for runner in runners
+            ]
+
+
 class _Again:
     """Gives a batch's outputs once more, under the random numbers and the precision of the first time."""
 

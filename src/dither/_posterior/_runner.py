@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dither._model import (
     MODEL,
@@ -30,14 +30,19 @@ from dither._posterior._pruning import Compact, compact, has_steady_matrix
 from dither._prediction import Calibration, Predictor, Transform, is_tracked, outside_transforms, plain
 from dither.errors import InputError
 
+_MOST_HELD = 2**22  # weights
+
 
 class Runner:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._network, self._first_chain = parts, parts.network, parts.chains[0]
         self._gives_logits = False
+        self._held: tuple[Any, list[nn.Module]] = None, []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_compact"}
+        return {name: value for name, value in vars(self).items() if name != "_compact"} | {
+            "_held": (None, [])
+        }
 
     @property
     def like(self) -> Tensor:
@@ -117,15 +122,26 @@ class Runner:
         self, batches: list[Arguments], draws: HowMany, seed: int, batch_size: int | None
     ) -> Tensor:
         """Plain passes, for autograd to follow. It keeps every row's activations, so nothing is split."""
-        network, drawn, outputs = self._network, self._parts.draws(draws, seed), []
-        lasting = self._first_chain.unmasked.fixed
+        network, outputs = self._network, []
         batches = [without_targets(batch, network.module).to(network.like) for batch in batches]
-        for _ in range(sum(count for _, count in self._parts.allot(draws))):
-            with outside_transforms():
-                module = network.holding(next(drawn), lasting)
+        for module in self._modules(draws, seed):
             parts = [with_row_axis(one.copy().call(module), one, batch_size)[None] for one in batches]
             outputs.append(joined(parts))
         return torch.cat(outputs)
+
+    @outside_transforms()
+    def _modules(self, draws: HowMany, seed: int) -> list[nn.Module]:
+        """One for each draw. An optimiser of the inputs asks again and again, so a small model's are kept."""
+        network, lasting = self._network, self._first_chain.unmasked.fixed
+        network._check_frozen()
+        key, modules = self._held
+        if key != (draws, seed):
+            with torch.inference_mode(False):
+                modules = [network.holding(values, lasting) for values in self._parts.draws(draws, seed)]
+            size = len(modules) * sum(map(torch.numel, network.module.parameters()))
+            if size <= _MOST_HELD and network.keeps_no_state:
+                self._held = (draws, seed), modules
+        return modules
 
     def runnable(
         self, x: Arguments, draws: HowMany, seed: int, *, sparse: bool = True

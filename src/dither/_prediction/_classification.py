@@ -72,6 +72,16 @@ class Classification(Sampled):
         log_shares = self.draw_weights.log().view(-1, *[1] * (self._log_classes.ndim - 1))
         return torch.logsumexp(self._log_classes + log_shares, dim=0)
 
+    def _answers(self) -> Tensor:
+        """Each draw's odds between the two likeliest classes, on a scale where a label's noise is 1."""
+        logits = each_class(self._logits, self._binary)
+        return as_angles(
+            logits.gather(-1, self._likeliest_two().expand(len(logits), *[-1] * (logits.ndim - 1)))
+        )
+
+    def _likeliest_two(self) -> Tensor:
+        return self._class_probs().topk(2).indices
+
     def _class_probs(self, probs: Tensor | None = None) -> Tensor:
         """With all the classes, on the last axis."""
         probs = self.probs if probs is None else probs
@@ -115,6 +125,11 @@ class Classification(Sampled):
         for draw in draws.unique():
             labels[draws == draw] = sampled_labels(self._log_classes[draw], levels[draws == draw])
         return labels.to(self.label.device)
+
+
+def as_angles(pairs: Tensor) -> Tensor:
+    """2·arcsin(√p) for a pair of logits, under which a label's Fisher information is the same everywhere."""
+    return 2 * ((pairs[..., 0] - pairs[..., 1]) / 2).exp().atan()
 
 
 def sampled_labels(log_probs: Tensor, levels: Tensor) -> Tensor:

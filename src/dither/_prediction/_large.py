@@ -19,6 +19,7 @@ from dither._prediction._classification import (
     ClassFields,
     Classification,
     Running,
+    as_angles,
     each_class,
     sampled_labels,
 )
@@ -90,6 +91,16 @@ class _LargeClassification(_InParts, Classification):  # type: ignore[override]
                 term = logits.log_softmax(-1).gather(1, flat[places].clamp(min=0))
                 terms[draw].index_add_(0, rows[places], torch.where(flat[places] >= 0, term, 0)[:, 0])
             found.append(terms)
+        return torch.cat(found, 1)
+
+    def _answers(self) -> Tensor:
+        found = []
+        for draws, own in zip(self._draws, self._likeliest_two().split(self._sizes), strict=True):
+            pairs = own.flatten(0, -2)
+            angles = self.draw_weights.new_empty(len(self.draw_weights), len(pairs))
+            for draw, places, logits in self._tuned(draws):
+                angles[draw, places] = as_angles(logits.gather(1, pairs[places]))
+            found.append(angles.view(len(angles), len(own), -1))
         return torch.cat(found, 1)
 
     def _log_mixture(self) -> Tensor:
@@ -191,6 +202,9 @@ class _LargeRegression(_InParts, Regression):  # type: ignore[override]
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
         return self._joined(lambda one, _: one._sample(draws, generator), 1)
+
+    def _answers(self) -> Tensor:
+        return self._joined(lambda one, _: one._answers(), 1)
 
     def _crps(self, y: Any) -> Tensor:
         return self._on_targets(Regression._crps, y)

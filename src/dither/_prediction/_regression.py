@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dither import _checks
-from dither._prediction._mixture import Mixture
+from dither._prediction._mixture import NARROWEST, Mixture
 from dither._prediction._prediction import Sampled
 from dither.errors import InputError
 from dither.likelihoods import _or_base
@@ -60,6 +60,11 @@ class Regression(Sampled):
 
     def _sample(self, draws: Tensor, generator: torch.Generator) -> Tensor:
         return self._field(self._transform.observed(self._mixture.sample(draws, generator)))
+
+    def _answers(self) -> Tensor:
+        """Each draw's means, on a scale where a target's noise is 1."""
+        means, noise = self._mixture.of_each_draw[0], self._mixture.moments[1]
+        return means / noise.sqrt().clamp(min=NARROWEST)
 
     def _fields(self, mean: Tensor, noise: Tensor, ignorance: Tensor) -> list[Tensor]:
         stds = (self._transform.spread(_root(one)) for one in (noise + ignorance, noise, ignorance))
