@@ -51,6 +51,7 @@ def regret(problem, learn, rounds, seed):
     x = 2 * torch.rand(FIRST if learn else FIRST + rounds * BATCH, problem.dim).double() - 1
     for _ in range(rounds if learn else 0):
         y = values(x)
+        y = -(2 * y.max() - y.median() - y).log()  # or a few very bad values would set the scale
         y = (y - y.mean()) / y.std()
         acquisition = qLogExpectedImprovement(learn(x, y), best_f=y.max())
         new, _ = optimize_acqf(acquisition, cube, BATCH, 4, raw_samples=256, options={"maxiter": 40})

@@ -1,5 +1,7 @@
 import gzip
+import importlib
 import struct
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +85,40 @@ def test_the_real_files_are_read_correctly(data_dir):
     assert x.shape == (60_000, 784)
     assert y[:5].tolist() == [5, 0, 4, 1, 9]
     assert x.mean().item() * 126 / 255 == pytest.approx(0.1307, abs=1e-3)
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module
+
+
+@pytest.mark.slow
+def test_unet(example, tmp_path):
+    found = example("unet").main(epochs=12, picture=tmp_path / "unet.png")
+    nll, accuracy, auroc = found["dither"]
+    # Three fifths of the pixels are ground.
+    assert nll < found["plain"][0] and accuracy > 0.8 and auroc > 0.6
+    assert (tmp_path / "unet.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_nodes(example):
+    found = example("nodes").main(epochs=100)
+    assert found["dither"][0] < 1.25 * found["plain"][0] and found["dither"][1] > 0.9
+
+
+@pytest.mark.slow
+def test_active_learning(example):
+    found = example("active_learning").main(seeds=2, accuracy=0.85, most=80)
+    assert found["dither, select"] < found["dither, random"]
+
+
+@pytest.mark.slow
+def test_bayesian_optimisation(example):
+    own = example("bayesian_optimisation")
+    found, problems = own.main(seeds=2, rounds=1), (own.Branin(negate=True), own.Hartmann(dim=6, negate=True))
+    for problem in problems:
+        at_the_start = sum(own.regret(problem, None, 0, seed) for seed in range(2)) / 2
+        for name in ("dither", "Gaussian process", "random"):
+            assert 0 <= found[type(problem).__name__, name] <= at_the_start

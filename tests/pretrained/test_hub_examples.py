@@ -45,3 +45,9 @@ def test_distilbert(example):
     # The largest topic has 44% of the rows.
     assert_learned(scores, classes=5, accuracy=0.6)
     assert scores["dither"][3] > 0.65
+
+
+def test_language_model(example, capsys):
+    found = example("language_model", "distilbert/distilgpt2").main(rows=16, test_rows=4, draws=4)
+    assert found["dither"][0] < 1.1 * found["plain"][0] and found["dither"][1] > 0.6
+    assert "draw 1: 'A class definition is" in capsys.readouterr().out

@@ -131,9 +131,10 @@ def check_layers(module: nn.Module, layers: list[Layer], x: Arguments, generator
     explained = [torch.zeros_like(one) for one in whole]
     for call, gradient in zip(calls, gradients, strict=True):
         layer = layers[call.layer]
-        explained[call.layer] += (
-            layer.output_rows(gradient).double().T @ layer.input_rows(call.inputs).double()
-        )
+        with contextlib.suppress(RuntimeError):  # a subclass may change its inputs' shape, which shows below
+            explained[call.layer] += (
+                layer.output_rows(gradient).double().T @ layer.input_rows(call.inputs).double()
+            )
     # Loose enough for TF32 and half precision.
     tolerance = math.sqrt(max(torch.finfo(outputs.dtype).eps, torch.finfo(torch.float16).eps))
     for layer, own, found in zip(layers, whole, explained, strict=True):

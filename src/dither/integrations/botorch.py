@@ -9,6 +9,7 @@ from dither import _random
 from dither.errors import InputError
 
 try:
+    from botorch.acquisition.objective import ScalarizedPosteriorTransform
     from botorch.models.model import Model
     from botorch.posteriors.ensemble import EnsemblePosterior
 except ModuleNotFoundError as error:
@@ -78,6 +79,8 @@ class _Drawn(Model):
             shape = len(shares), *[1] * (X.ndim - 2), *values.shape[-2:]
             values = values + std * torch.randn(shape, generator=_random.generator(self._seed)).to(X)
         values = values if output_indices is None else values[..., output_indices]
+        if isinstance(posterior_transform, ScalarizedPosteriorTransform):  # it takes only normal posteriors
+            values, posterior_transform = posterior_transform.evaluate(values)[..., None], None
         found = EnsemblePosterior(values.movedim(0, -3), shares)
         return found if posterior_transform is None else posterior_transform(posterior=found, X=X)
 
