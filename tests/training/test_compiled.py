@@ -256,7 +256,7 @@ def test_what_it_cannot_do_takes_the_general_path(fit, make, options, cause):
     ("likelihood", "y", "message"),
     [
         ("categorical", torch.tensor([0] * 49 + [2]), "out of range"),
-        ("bernoulli", torch.full((50, 2), 0.5), "0 or 1"),
+        ("bernoulli", torch.full((50, 2), 1.5), "0 or 1"),
         ("negative_binomial", -torch.ones(50, 2), "whole numbers"),
         ("gaussian", torch.zeros(50, 3), "shape"),
         ("heteroscedastic_t", torch.zeros(50, 2), "shape"),

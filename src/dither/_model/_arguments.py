@@ -85,7 +85,9 @@ class Arguments:
     def turned(self, rows: int) -> "Arguments | None":
         """With this many rows first, if the first tensor has them on its second axis."""
         found = {n: v.shape[1:2] == (rows,) and len(v) != rows for n, v in self.tensors().items() if v.ndim}
-        if not next(iter(found.values())):
+        first = self.tensors()[next(iter(found))]
+        # A matrix of real numbers is likelier a table whose targets are wrong.
+        if not next(iter(found.values())) or (first.ndim == 2 and first.is_floating_point()):
             return None
         names = frozenset(name for name, has_rows in found.items() if has_rows)
         return replace(self._transposed(names), time_first=names)

@@ -24,7 +24,7 @@ def collate(rows: Sequence[Any]) -> Any:
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The Dataset's rows cannot be stacked into a batch: {error}. Pad them to one length, or pass a "
-            "DataLoader whose collate_fn makes each batch, such as PyTorch Geometric's."
+            "DataLoader whose collate_fn pads or joins each batch, as PyTorch Geometric's does."
         ) from error
 
 

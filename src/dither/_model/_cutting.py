@@ -24,11 +24,14 @@ def can_be_cut(model: nn.Module, x: Arguments, batch_size: int | None) -> bool:
         return x.can_be_cut
     module = copy_sharing_parameters(model).eval()
     like = like_of(module)
+    with _random.rewinding([like.device] if like.is_cuda else []):
+        return _passes_the_trial(module, x, batch_size)
 
+
+def _passes_the_trial(module: nn.Module, x: Arguments, batch_size: int | None) -> bool:
     def outputs(some: Arguments) -> Tensor | None:
         try:
-            with _random.rewinding([like.device] if like.is_cuda else []):
-                found = tree_leaves(some.to(like).copy().result(module))
+            found = tree_leaves(some.to(like_of(module)).copy().result(module))
         except Exception:
             return None
         return next((one for one in found if isinstance(one, Tensor) and one.ndim), None)

@@ -317,6 +317,7 @@ class WeightSwap:
             self.last_saw_draw = False
             self._mean_in_a_graph |= torch.is_grad_enabled()
         elif self._passes.outermost in (None, module):
+            self._check_untouched()  # so that any write by the pass's end is the model's own
             self._passes.enter(module, self._first_node)
             if self.calls is not None and not torch._C._are_functorch_transforms_active():
                 self.calls.note(module, positional, named)
