@@ -21,6 +21,7 @@ nav:
   - Using a posterior:
       - predictions.md
       - calibration.md
+      - decisions.md
       - plots.md
       - pruning.md
       - export.md
@@ -31,6 +32,7 @@ nav:
       - command-line.md
       - reading.md
   - Larger models:
+      - models.md
       - laplace.md
       - pretrained.md
       - stacks.md

@@ -126,6 +126,21 @@ def test_calibration():
     assert names["sets"].shape == (5, 2) and names["sets"].any(1).all()
 
 
+@slow
+def test_models():
+    names = run("models", {})
+    assert dither.metrics.accuracy(names["p"]["kind"], names["y"]["kind"]) > 0.9
+    assert dither.metrics.coverage(names["p"]["price"], names["y"]["price"]) > 0.8
+
+
+@slow
+def test_decisions():
+    names = run("decisions", {})
+    wrong = (names["p"].label != names["y"][100:]).double()
+    assert len(set(names["chosen"].tolist())) == 10 and wrong[names["answers"]].mean() < wrong.mean() / 2
+    assert (names["points"] - 0.3).norm(dim=1).min() < 0.4
+
+
 def test_tuning():
     assert isinstance(run("tuning", classification())["optimizer"], dither.SGHMC)
 
