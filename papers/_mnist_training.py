@@ -10,17 +10,21 @@ from torch import Tensor, nn
 
 import dither
 from dither import metrics
-from dither.schedules import Cosine
+from dither.schedules import Cosine, Cyclical
 from papers import _data
 from papers._run import Run
 from papers._work import Work
 
 BATCH, DRAWS, PIXEL_SCALE = 128, 20, 126
+EXPLORATION = 0.85  # of each cycle
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`optimizer` names one of dither's, and `options` are its keywords. SGHMC at temperature 0 is SGD."""
+    """`optimizer` names one of dither's, and `options` are its keywords. SGHMC at temperature 0 is SGD.
+
+    A sampler may also have a number of `cycles`.
+    """
 
     optimizer: str
     lr: float
@@ -102,13 +106,16 @@ class Trainer:
     def _optimizer(self, recipe: Recipe, model: nn.Module, epochs: int) -> tuple[Any, int]:
         """Also the last epoch whose weights are left out of the average."""
         steps, burn_in, options = epochs * self.batches, epochs, dict(recipe.options)
-        if recipe.samples:
+        # A sampler must keep moving, or its draws would all be the same.
+        last = recipe.lr / 3 if recipe.samples else 0.0
+        lr: Any = Cosine(recipe.lr, steps, last=last) if recipe.falls else recipe.lr
+        if cycles := options.pop("cycles", None):
+            lr = Cyclical(recipe.lr, steps // cycles, EXPLORATION)
+            options |= {"burn_in": 0, "thin": max(round(steps * (1 - EXPLORATION) / DRAWS), 1)}
+        elif recipe.samples:
             burn_in = epochs // 3
             options |= {"burn_in": burn_in * self.batches, "thin": (epochs - burn_in) * self.batches // DRAWS}
         elif "temperature" in options:
             options |= {"burn_in": steps - 1, "thin": 1}
-        # A sampler must keep moving, or its draws would all be the same.
-        last = recipe.lr / 3 if recipe.samples else 0.0
-        lr = Cosine(recipe.lr, steps, last=last) if recipe.falls else recipe.lr
         kind = getattr(dither, recipe.optimizer)
         return kind(model, num_data=len(self.data.train[1]), lr=lr, **options), burn_in

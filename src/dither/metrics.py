@@ -95,7 +95,8 @@ def risk_coverage(prediction: Any, y: Any, *, score: Any = None) -> tuple[np.nda
     """For each share of the targets that is answered, least doubtful first, the error on those.
 
     The error is the share of wrong labels, or a regression's mean squared error. `score` is the doubt about
-    each target: an array, or the name of a field. By default it is 1 - `confidence`, or a regression's `std`.
+    each target: an array in which more is more doubtful, or the name of a field. By default it goes by
+    `confidence`, or a regression's `std`.
     Targets with the same score count as taken in a random order.
     """
     if hasattr(prediction, "interval"):
@@ -109,6 +110,10 @@ def risk_coverage(prediction: Any, y: Any, *, score: Any = None) -> tuple[np.nda
         losses = 1 - _as_shares(labels, probs).gather(-1, probs.argmax(-1, keepdim=True))[..., 0]
         # The other classes' total keeps the digits that 1 - p has lost.
         doubt = probs.scatter(-1, probs.argmax(-1, keepdim=True), 0).sum(-1)
+    confidence = getattr(prediction, "confidence", None)
+    is_confidence = isinstance(score, Tensor) and confidence is not None and torch.equal(score, confidence)
+    if is_confidence or (isinstance(score, str) and score == "confidence" and confidence is not None):
+        score = None  # which ranks the other way
     if isinstance(score, str):
         fields = [name for name in _DOUBTS if hasattr(prediction, name)]
         score = getattr(prediction, _checks.one_of("score", score, fields))

@@ -42,3 +42,11 @@ def test_a_regression_by_a_field_and_its_plot():
         metrics.aurc(p, y, score="entropy")
     with pytest.raises(InputError, match="score has shape"):
         metrics.aurc(p, y, score=[1, 2])
+
+
+def test_confidence_as_a_score_ranks_the_right_way():
+    posterior = dither.BayesByBackprop(nn.Linear(2, 3), num_data=9).posterior("categorical")
+    p, y = posterior.predict(torch.randn(50, 2)), torch.randint(3, (50,))
+    assert (
+        len({metrics.aurc(p, y, score=one) for one in (None, "confidence", p.confidence, -p.confidence)}) == 1
+    )

@@ -88,3 +88,10 @@ def test_what_cannot_be_selected_is_refused():
             spread_out(model).select(pool, k)
     with pytest.raises(StateError, match="only one"):
         dither.MAP(model, num_data=9).posterior("categorical").select(pool, 2)
+
+
+def test_a_batch_larger_than_the_draws_takes_no_near_copies():
+    which = torch.arange(2000) % 100
+    pool = torch.randn(100, 5)[which] + 0.01 * torch.randn(2000, 5)
+    model = nn.Sequential(nn.Linear(5, 30), nn.Tanh(), nn.Linear(30, 1))
+    assert len(set(which[spread_out(model, Gaussian(1.0)).select(pool, 48)].tolist())) == 48

@@ -196,3 +196,30 @@ def test_a_linearised_posterior_lends_no_module():
     model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(40, 3)
     with pytest.raises(StateError, match="last layer"):
         dither.laplace(model, (x, x[:, 0]), likelihood="gaussian", params=model).module()
+
+
+class WithSlope(Slope):
+    def forward(self, x):
+        return self.potential(x), super().forward(x)
+
+
+class Mapped(Slope):
+    def forward(self, x):
+        return torch.func.vmap(self.potential)(x)
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1)
+
+    def forward(self, x):
+        return self.body(x, src_key_padding_mask=torch.arange(3).expand(len(x), 3) > 1)[:, 0, :1]
+
+
+@pytest.mark.parametrize(("kind", "shape"), [(WithSlope, (1,)), (Mapped, (1,)), (Padded, (3, 4))])
+def test_looking_for_the_datas_units_breaks_no_model(kind, shape):
+    x, y = 10 * torch.randn(20, *shape), 100 * torch.randn(20)
+    data, likelihood = ((x, (y, y)), ("gaussian", "gaussian")) if kind is WithSlope else ((x, y), "gaussian")
+    posterior = dither.fit(kind(), data, likelihood=likelihood, method="vadamw", epochs=5, **QUIET)
+    assert (posterior.head(1) if kind is WithSlope else posterior).predict(x).mean.isfinite().all()

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.loader import DataLoader as GraphLoader
-from torch_geometric.nn import GCNConv, global_add_pool
+from torch_geometric.nn import GCN, GCNConv, GraphSAGE, global_add_pool
 
 import dither
 from dither import metrics
@@ -58,6 +58,7 @@ def forms():
         "edge list": (of_all, (nodes, edges)),
         "adjacency": (lambda x, a: a @ x, (nodes, adjacency)),
         "sparse adjacency": (lambda x, a: torch.sparse.mm(a, x), (nodes, adjacency.to_sparse())),
+        "compressed adjacency": (lambda x, a: a @ x, (nodes, adjacency.to_sparse_csr())),
         "adjacency in the model": (lambda x: adjacency @ x, (nodes,)),
         "dataclass": (lambda g: of_all(g.nodes, g.edges), (Held(nodes.double(), edges),)),
         "namespace": (lambda g: of_all(g.nodes, g.edges), (SimpleNamespace(nodes=nodes, edges=edges),)),
@@ -237,3 +238,61 @@ def test_own_loop_on_a_graph_with_batch_norm():
         optimizer.step()
     posterior = optimizer.posterior("categorical").update_batch_norm(graph)
     assert metrics.accuracy(posterior.predict(graph, batch_size=8), graph.y) > 0.8
+
+
+def as_hetero(graph):
+    own = HeteroData()
+    own["paper"].update(graph.to_dict())
+    own["author"].x = torch.zeros(2, 3)
+    return own
+
+
+class OfKeywords(nn.Linear):
+    def forward(self, x, **_others):
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("form", "make"),
+    [
+        (Data.to_dict, lambda: OfKeywords(3, 2)),
+        (as_hetero, lambda: OnFeatures(lambda one: one["paper"].x, 2)),
+        (Data.clone, lambda: GCN(3, 4, 2, 2)),
+    ],
+)
+def test_masks_hold_in_every_form_of_a_graph(form, make):
+    graph, model, given = graph_of(60), make(), {"likelihood": "categorical", "method": "bbb", "epochs": 3}
+    graph.train_mask, graph.test_mask = torch.arange(60) < 20, torch.arange(60) >= 20
+    posterior = dither.fit(model, form(graph), **given, **QUIET)
+    graph.y[20:] = 1 - graph.y[20:]
+    torch.testing.assert_close(dither.fit(model, form(graph), **given, **QUIET).mean, posterior.mean)
+    assert posterior.settings["num_data"] == 20 and posterior.select(form(graph), 40).min() == 20
+    del graph.train_mask
+    with pytest.raises(InputError, match="needs a train_mask"):
+        dither.fit(model, form(graph), **given, **QUIET)
+
+
+def test_sampled_neighbours_are_not_rows():
+    batches = [graph_of(30).update({"input_id": torch.arange(8), "batch_size": 8}) for _ in range(3)]
+    given = {"likelihood": "categorical", "method": "bbb", "epochs": 2}
+    loader = DataLoader(batches, None, collate_fn=lambda graph: graph)
+    assert dither.fit(Nodes(), loader, **given, **QUIET).settings["num_data"] == 24
+
+
+def test_geometrics_own_layers_get_units_and_laplace():
+    graph = graph_of(200)
+    graph.y = 600 + 80 * graph.x[:, 0] + 8 * torch.randn(200)
+    posterior = dither.fit(
+        GraphSAGE(3, 8, 2, 1), graph, likelihood="gaussian", method="vadamw", epochs=300, **QUIET
+    )
+    assert (posterior.predict(graph).mean - graph.y).square().mean().sqrt() < 16
+    with posterior.module() as model:
+        assert dither.laplace(model, graph, likelihood="gaussian").predict(graph).epistemic_std.min() > 0
+
+
+def test_a_squeezed_output_has_one_noise_level():
+    model = nn.Sequential(nn.Linear(3, 1), nn.Flatten(1))
+    posterior = dither.fit(
+        model, (torch.randn(6, 9, 3), torch.randn(6, 9)), likelihood="gaussian", epochs=9, **QUIET
+    )
+    assert posterior.predict(torch.randn(6, 4, 3)).aleatoric_std.unique().shape == (1,)

@@ -32,7 +32,6 @@ from dither.errors import DitherWarning, InputError
 # Draws times rows times outputs. A prediction holds about ten float64 arrays of this size at its peak.
 _BATCH_OUTPUTS, _MOST_OUTPUTS = 2**21, 2**28
 _MOST_BATCH_ROWS, _MOST_BATCH_INPUTS = 2**16, 2**22
-_DRAWS_TO_SELECT = 128
 
 
 class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
@@ -118,10 +117,10 @@ class Estimator(BaseEstimator, metaclass=abc.ABCMeta):
         batches = (slice(start, start + size) for start in range(0, max(len(x), 1), size))
         return np.concatenate([self._unfamiliar(x, rows) for rows in batches])
 
-    def select(self, X: Any, k: int) -> np.ndarray:
+    def select(self, X: Any, k: int, *, draws: int = 128) -> np.ndarray:
         """The positions of the `k` rows of `X` that are most worth labelling together, best first."""
-        found = (one for _, one in self._distributions(self._encode(X), draws=_DRAWS_TO_SELECT))
-        return select_from((one if isinstance(one, list) else [one] for one in found), k).numpy()
+        found = (one for _, one in self._distributions(self._encode(X), draws=_checks.count("draws", draws)))
+        return select_from(((one if isinstance(one, list) else [one], None) for one in found), k).numpy()
 
     def diagnose(self) -> Any:
         """The posterior's printable verdict, with `.ok`, `.converged` and `.warnings`."""

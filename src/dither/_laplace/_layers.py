@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dither._model import Arguments, as_groups, select, some_names
+from dither._model import Arguments, as_groups, is_linear_layer, select, some_names
 from dither.errors import InputError
 
-_KINDS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+def _is_layer(module: nn.Module) -> bool:
+    return is_linear_layer(module) or isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d)
 
 
 class Layer(NamedTuple):
@@ -29,7 +31,7 @@ class Layer(NamedTuple):
     def input_rows(self, x: Tensor) -> Tensor:
         """One for each place where the matrix is applied, such as a token or a patch of an image."""
         x, weight = x.detach(), self.module.weight
-        if not isinstance(self.module, nn.Linear):
+        if not is_linear_layer(self.module):
             # Convolving with the identity cuts the patches, under any stride, dilation and padding.
             identity = torch.eye(weight[0].numel()).to(x).view(-1, *weight.shape[1:])
             x = self.module._conv_forward(x, identity, None)
@@ -76,7 +78,7 @@ def last_layer_names(module: nn.Module, x: Arguments) -> list[str]:
     layers = [
         Layer(part, dict(part.named_parameters(name)))
         for name, part in module.requires_grad_().named_modules()
-        if isinstance(part, _KINDS)
+        if _is_layer(part)
     ]
     with watching(layers) as calls:
         outputs = x.copy().call(module)
@@ -96,8 +98,10 @@ def _candidates(module: nn.Module, names: Iterable[str]) -> list[Layer]:
     by_identity = {id(module.get_parameter(name)): name for name in names}
     layers = []
     for part in module.modules():
-        if isinstance(part, _KINDS) and id(part.weight) in by_identity:
-            own = [one for one in (part.weight, part.bias) if one is not None and id(one) in by_identity]
+        if _is_layer(part) and id(part.weight) in by_identity:
+            own: list[Any] = [
+                one for one in (part.weight, part.bias) if one is not None and id(one) in by_identity
+            ]
             layers.append(Layer(part, {by_identity[id(one)]: one for one in own}))
     return layers
 
@@ -141,8 +145,9 @@ def check_layers(module: nn.Module, layers: list[Layer], x: Arguments, generator
         if (own - found).norm() > tolerance * own.norm():
             raise InputError(
                 f"laplace() cannot take {layer.name!r}, which the model uses other than by a plain call of "
-                "its layer, as with tied weights or inside MultiheadAttention. Name other layers in params=, "
-                "or give this one a copy of the weights: layer.weight = nn.Parameter(layer.weight.clone())."
+                "its layer, as with tied weights, inside MultiheadAttention or in a derivative. Name other "
+                "layers in params=, or use dither.fit. A tied layer can have a copy of the weights: "
+                "layer.weight = nn.Parameter(layer.weight.clone())."
             )
 
 

@@ -21,8 +21,6 @@ class Sampler(PosteriorOptimizer):
             raise InputError(f"pace={pace!r} is for a sampler that tunes itself. Leave out lr.")
         kind, defaults = (TunedLangevin, {"lr": 1.0}) if lr is None else (Langevin, {"lr": lr})
         super().__init__(kind, model, defaults, pace=pace, **options)
-        # OneCycleLR and CyclicLR refuse an optimizer without one. The friction does not follow it.
-        self.defaults["momentum"] = None
 
     @property
     def temperature(self) -> float:

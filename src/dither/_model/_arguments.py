@@ -76,10 +76,17 @@ class Arguments:
             # An object may bring targets that are not all known.
             if self.opens_objects and any(repr(key) in name for key in TARGET_KEYS):
                 continue
-            # An additive attention mask holds -inf on purpose.
-            _checks.finite(
-                name, value.clamp(min=0) if "mask" in name and value.is_floating_point() else value
-            )
+            try:
+                # An additive attention mask holds -inf on purpose.
+                _checks.finite(
+                    name, value.clamp(min=0) if "mask" in name and value.is_floating_point() else value
+                )
+            except InputError as error:
+                if name == "x" or not value.isneginf().any():
+                    raise
+                raise InputError(
+                    f"{error} If it is a mask, pass it by a keyword that contains 'mask'."
+                ) from None
         return self
 
     def turned(self, rows: int) -> "Arguments | None":
@@ -114,7 +121,8 @@ class Arguments:
         x = self._transposed(self.time_first) if self.time_first else self
 
         def shapes() -> str:
-            return ", ".join(f"{name} {tuple(v.shape)} {v.dtype}" for name, v in x.tensors().items())
+            each = [f"{name} {tuple(v.shape)} {v.dtype}" for name, v in x.tensors().items()]
+            return ", ".join(each[:8]) + ", ..." * (len(each) > 8)
 
         return result_of(model, x.positional, x.named, shapes)
 

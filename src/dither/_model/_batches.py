@@ -12,9 +12,11 @@ from torch.utils import data as torch_data
 
 from dither import _checks
 from dither._model._arguments import TARGET_KEYS, Arguments, Batch, is_numbers
-from dither._model._nesting import is_holder
+from dither._model._nesting import is_graph, is_holder
 from dither._model._whole import Whole, whole_by_its_form
 from dither.errors import InputError
+
+_MASKS = ("train_mask", "val_mask", "test_mask")
 
 
 def collate(rows: Sequence[Any]) -> Any:
@@ -55,11 +57,25 @@ def inputs_and_targets(batch: Any) -> tuple[Any, Any]:
         key = next((key for key in TARGET_KEYS if key in batch), None)
         return {name: value for name, value in batch.items() if name != key}, batch.get(key)
     if is_holder(batch):
-        found = (getattr(batch, key, None) for key in TARGET_KEYS)
-        return batch, next((y for y in found if y is not None), None)
+        return batch, _targets_in(_labelled_part(batch))
     if isinstance(batch, tuple | list) and len(batch) > 1:
         return batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
     return batch[0] if isinstance(batch, tuple | list) and batch else batch, None
+
+
+def _targets_in(holder: Any) -> Any:
+    found = (getattr(holder, key, None) for key in TARGET_KEYS)
+    return next((y for y in found if y is not None), None)
+
+
+def _labelled_part(holder: Any) -> Any:
+    """Of a graph with several kinds of node, the kind that has targets."""
+    parts = [store for store in holder.stores if _targets_in(store) is not None] if is_graph(holder) else []
+    if len(parts) > 1:
+        raise InputError(
+            "Several kinds of node or edge have targets. Remove those that are not to be predicted."
+        )
+    return parts[0] if parts else holder
 
 
 def checked_inputs(x: Any) -> Arguments:
@@ -84,7 +100,7 @@ class Reading(NamedTuple):
                 f"Got a {type(batch).__name__}{f' of {list(batch)}' if isinstance(batch, Mapping) else ''}."
             )
         try:
-            return self.checked(x, y, self._marked(batch) if x is batch else None, turns=is_all)
+            return self.checked(x, y, self._marked(batch, y), turns=is_all)
         except InputError as error:
             if is_all:
                 raise
@@ -117,10 +133,23 @@ class Reading(NamedTuple):
             arguments, targets = arguments.take(marked.nonzero()[:, 0].cpu()), targets[marked]
         return arguments, _checks.finite("y", targets)
 
-    def _marked(self, batch: Any) -> Tensor | None:
-        if getattr(batch, self.mask, None) is None and getattr(batch, "train_mask", None) is not None:
-            raise InputError(f"The graph has a train_mask, so it needs a {self.mask} for its held-out rows.")
-        return getattr(batch, self.mask, None)
+    def _marked(self, batch: Any, y: Any) -> Tensor | None:
+        if isinstance(batch, tuple | list):
+            return None
+        part = batch if isinstance(batch, Mapping) else _labelled_part(batch)
+
+        def own(name: str) -> Any:
+            return part.get(name) if isinstance(part, Mapping) else getattr(part, name, None)
+
+        masks = {name: _checks.tensor(name, own(name)) for name in _MASKS if own(name) is not None}
+        if masks and self.mask not in masks:
+            raise InputError(f"The graph has a {next(iter(masks))}, so it needs a {self.mask} for this use.")
+        marked = masks.get(self.mask)
+        # A loader that samples neighbours puts the nodes that it was asked for first.
+        if not isinstance(batch, Mapping) and own("input_id") is not None and own("batch_size"):
+            asked = torch.arange(len(y), device=y.device) < own("batch_size")
+            return asked if marked is None else asked & marked
+        return marked
 
 
 def _is_inference(value: Any) -> bool:

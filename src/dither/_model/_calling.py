@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from dither._model._nesting import mapped
+from dither._model._nesting import is_graph, mapped
 from dither.errors import DitherError, InputError
 from dither.likelihoods import _reader_of
 
@@ -34,9 +35,25 @@ def result_of(
 ) -> Any:
     """`shapes` describes the inputs, for an error."""
     forward = getattr(model.forward, "__func__", None)
-    as_one = bool(named or positional[1:]) and _takes_only_one(forward, len(positional), tuple(named))
+    as_one = (
+        bool(named or positional[1:])
+        and not _takes(forward, len(positional), tuple(named))
+        and _takes(forward, 1)
+    )
     if as_one:
         positional, named = (named or list(positional),), {}
+    elif (
+        len(positional) == 1
+        and is_graph(graph := positional[0])
+        and forward
+        and not _takes(forward, 1, tuple(named))
+    ):
+        # As forward(x, edge_index, batch) does.
+        wanted = {name: getattr(graph, name, None) for name in inspect.signature(forward).parameters}
+        positional, named = (
+            (),
+            {n: v for n, v in wanted.items() if isinstance(v, Tensor | dict) and n != "y"} | named,
+        )
     try:
         return _with_any_graph(model, positional, named)
     except (RuntimeError, LookupError, TypeError, AttributeError) as error:
@@ -52,6 +69,8 @@ def tensor_of(model: nn.Module, result: Any, named: dict[str, Any]) -> Tensor:
         return result
     if reader := vars(model).get(_READER):
         return reader.outputs(result)
+    if isinstance(result, PackedSequence):
+        return result.data
     outputs = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", result)
     # A Hugging Face model with return_dict=False. Given labels, it puts a loss before the logits.
     if type(result) is tuple and hasattr(model, "config"):
@@ -74,17 +93,13 @@ def tensor_of(model: nn.Module, result: Any, named: dict[str, Any]) -> Tensor:
 
 
 @functools.lru_cache
-def _takes_only_one(forward: Any, count: int, names: tuple[str, ...]) -> bool:
-    """Whether it wants the list or dict itself."""
-
-    def takes(*positional: Any, **named: Any) -> bool:
-        try:
-            inspect.signature(forward).bind("self", *positional, **named)
-        except (TypeError, ValueError):
-            return False
-        return True
-
-    return not takes(*range(count), **dict.fromkeys(names)) and takes(0)
+def _takes(forward: Any, count: int, names: tuple[str, ...] = ()) -> bool:
+    """Whether the method can be called with so many positional arguments and these keywords."""
+    try:
+        inspect.signature(forward).bind("self", *range(count), **dict.fromkeys(names))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _with_any_graph(model: nn.Module, positional: tuple[Any, ...], named: dict[str, Any]) -> Any:

@@ -29,23 +29,24 @@ def can_be_cut(model: nn.Module, x: Arguments, batch_size: int | None) -> bool:
 
 
 def _passes_the_trial(module: nn.Module, x: Arguments, batch_size: int | None) -> bool:
-    def outputs(some: Arguments) -> Tensor | None:
+    def outputs(index: Tensor | None) -> Tensor | None:
         try:
+            some = x if index is None else x.take(index)
             found = tree_leaves(some.to(like_of(module)).copy().result(module))
         except Exception:
             return None
         return next((one for one in found if isinstance(one, Tensor) and one.ndim), None)
 
     index = spread_rows(x.rows, _TRIAL_ROWS)
-    first = outputs(x.take(index))
+    first = outputs(index)
     if first is None or len(first) != len(index):
         size = sum(one.numel() for one in x.tensors().values())
-        whole = outputs(x) if size <= _MOST_VALUES or (batch_size or 0) >= x.rows else None
+        whole = outputs(None) if size <= _MOST_VALUES or (batch_size or 0) >= x.rows else None
         return whole is None or len(whole) != x.rows
     # A reversal or a rotation would leave the rows of a series their neighbours.
     order = (torch.arange(len(index), device="cpu") % 2 == 0).argsort(stable=True)
-    second = outputs(x.take(index[order]))
+    second = outputs(index[order])
     if second is None or agree(second, first[order]):
         return second is not None
-    again = outputs(x.take(index))
+    again = outputs(index)
     return again is None or not agree(again, first)  # one that is random or keeps a state tells nothing

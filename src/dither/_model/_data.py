@@ -204,6 +204,8 @@ def check_targets(source: Source) -> None:
     """Hugging Face's causal language models shift `labels` themselves, where `fit` never hands them over."""
     x, y = source.head(2)
     tokens = x.named.get("input_ids")
+    if "decoder_input_ids" in x.named:
+        return
     if not (isinstance(tokens, Tensor) and tokens.ndim == 2 and tokens.shape == y.shape):
         return
     labelled = y != _PADDING

@@ -58,6 +58,15 @@ class DenseLayer(NamedTuple):
     kernel: tuple[str, float] | None = None  # of the activation
 
 
+def is_linear_layer(module: nn.Module) -> bool:
+    """PyTorch Geometric has a class of its own."""
+    kind = type(module)
+    return isinstance(module, nn.Linear) or (kind.__name__, kind.__module__.split(".")[0]) == (
+        "Linear",
+        "torch_geometric",
+    )
+
+
 def as_dense(module: nn.Module) -> list[DenseLayer]:
     """Raises `NotDense` unless its classes alone show what it computes. Hooks are the caller's to check."""
     layers: list[DenseLayer] = []

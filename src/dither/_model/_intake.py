@@ -75,7 +75,8 @@ class Data(NamedTuple):
                     "Use shuffle=False."
                 )
             return _inputs_of(x)
-        if isinstance(x, Dataset) or (self.is_dataset and len(x) and isinstance(x[0], Mapping)):
+        is_rows = self.is_dataset and len(x) and (isinstance(x[0], Mapping) or is_graph(x[0]))
+        if isinstance(x, Dataset) or is_rows:
             size = batch_size or (max(len(x), 1) if isinstance(x, Sized) else 1024)
             return _inputs_of(DataLoader(x, batch_size=size, collate_fn=collate))
         return x if isinstance(x, Arguments) else checked_inputs(x)

@@ -66,6 +66,8 @@ class PosteriorOptimizer(torch.optim.Optimizer):
         try:
             prior = method.default_prior() if prior is None else prior
             super().__init__(trained.first_groups(params), {"prior": prior, "point": False, **defaults})
+            if "betas" not in self.defaults:  # OneCycleLR and CyclicLR need one of the two. No rule reads it
+                self.defaults["momentum"] = None
             # A group that is added later needs only to stay pruned.
             trained.start = Start({}, {}, trained.start.kept, None)
             if trained.sharding is not None:

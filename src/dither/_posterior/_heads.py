@@ -1,10 +1,12 @@
 """A posterior with a likelihood for each of several outputs, as one for each output."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
-from dither._model import LIKELIHOOD, Values
+from dither._model import LIKELIHOOD, Values, as_data
 from dither._posterior._parts import Parts
+from dither.errors import InputError
 from dither.likelihoods import _Heads
 
 
@@ -13,6 +15,23 @@ def of_each_head(parts: Parts) -> list[Parts]:
     if not isinstance(parts.likelihood, _Heads):
         return []
     return [_of_head(parts, place) for place in range(len(parts.likelihood.heads))]
+
+
+def each_in_turn(
+    heads: list[Any], method: Callable[..., Any], data: Any, *others: Any, **keywords: Any
+) -> list[Any]:
+    found = []
+    try:
+        for head in heads:
+            found.append(method(head, data, *others, **keywords))
+    except InputError as error:
+        if not (found and as_data(data).stream(None) is not None and "no rows" in str(error)):
+            raise
+        raise InputError(
+            "The data is read once for each head, but this stream gives its rows only once. Pass list(stream)"
+            " in a DataLoader."
+        ) from error
+    return found
 
 
 def with_heads(parts: Parts, calibrated: list[Parts]) -> dict[str, Any]:

@@ -32,7 +32,7 @@ from dither._posterior._assessment import diagnose, read, scores, skill
 from dither._posterior._calibrated import calibrated_record, uncalibrated_record
 from dither._posterior._distributions import WeightDistribution
 from dither._posterior._file import parts_to_tree
-from dither._posterior._heads import of_each_head, with_heads
+from dither._posterior._heads import each_in_turn, of_each_head, with_heads
 from dither._posterior._lending import lent_module
 from dither._posterior._parts import DEFAULT_DRAWS, HowMany, Parts
 from dither._posterior._predicting import predicted, predicted_in_batches
@@ -153,16 +153,10 @@ class Posterior:
         self._check_likelihood("calibrate()")
         _batch_norm.warn_without_statistics(self._parts)
         if self._heads:
-            return rebuilt(
-                self,
-                record=with_heads(
-                    self._parts,
-                    [
-                        parts_of(one.calibrate(held_out, draws=draws, batch_size=batch_size))
-                        for one in self._heads
-                    ],
-                ),
+            each = each_in_turn(
+                self._heads, Posterior.calibrate, held_out, draws=draws, batch_size=batch_size
             )
+            return rebuilt(self, record=with_heads(self._parts, list(map(parts_of, each))))
         data = as_data(held_out, "held_out", self._parts.likelihood)
         calibrated = rebuilt(self, record=calibrated_record(self._parts, data, draws, batch_size))
         with _random.private():
@@ -388,8 +382,9 @@ class Posterior:
         return [Posterior(*parts) for parts in of_each_head(self._parts)]
 
     def _of_each_head(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        found = [method(one, *arguments, **keywords) for one in self._heads]
-        return self._parts.likelihood._like_the_outputs(found)
+        return self._parts.likelihood._like_the_outputs(
+            each_in_turn(self._heads, method, *arguments, **keywords)
+        )
 
     def _trials(
         self, rows: list[Batch], draws: HowMany, seed: int

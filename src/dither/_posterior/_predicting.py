@@ -56,16 +56,20 @@ def predicted(runner: Runner, x: Inputs, draws: HowMany, seed: int, batch_size: 
 
 def predicted_in_batches(
     runners: list[Runner], x: Inputs, draws: HowMany, seed: int, batch_size: int | None
-) -> Iterator[list[Any]]:
-    """Each runner's prediction for one batch after another."""
+) -> Iterator[tuple[list[Any], Tensor | None]]:
+    """Each runner's prediction for one batch after another, and any `train_mask` of those rows."""
     first, batches = peeked(x)
     # One draw shows whether the inputs may be cut.
     one_draw, size = runners[0].each_draw(first, 1, seed, batch_size)
     for whole in batches:
         for batch in in_batches(one_draw, lambda some, outputs: (next(outputs), some)[1], whole, size):
-            yield [
-                predicted(runner, batch, draws, seed, batch_size and max(batch.rows, 1)) for runner in runners
-            ]
+            found = [predicted(one, batch, draws, seed, batch_size and max(batch.rows, 1)) for one in runners]
+            masks = (value for name, value in batch.tensors().items() if "'train_mask'" in name)
+            rows = getattr(found[0], "entropy", getattr(found[0], "mean", torch.empty(0))).shape[:1]
+            yield (
+                found,
+                next((mask for mask in masks if mask.shape == rows and mask.dtype == torch.bool), None),
+            )
 
 
 class _Again:

@@ -22,19 +22,24 @@ _ROWS_AT_ONCE, _POWER_STEPS = 4096, 8
 _SAME = 1e-3  # of a row's length. Rounding depends on its place in a batch
 
 
-def select_from(batches: Iterable[list[Any]], k: int) -> Tensor:
-    """A batch is a prediction for each output. Only the best `k` rows so far and the latest ones are kept."""
-    k, rows, unranked = _checks.count("k", k), 0, 0
+def select_from(batches: Iterable[tuple[list[Any], Tensor | None]], k: int) -> Tensor:
+    """A batch is a prediction for each output, and any mask of the rows that have their labels.
+
+    Only the best `k` rows so far and the latest ones are kept.
+    """
+    k, rows, unranked, choices = _checks.count("k", k), 0, 0, 0
     kept: list[tuple[Tensor, Tensor]] = []
     covariance = torch.zeros((), dtype=torch.float64)
-    for predictions in batches:
+    for predictions, labelled in batches:
         vectors = _vectors(predictions)
         covariance = covariance + vectors.T @ vectors
-        kept.append((torch.arange(rows, rows := rows + len(vectors)), vectors))
+        free = torch.arange(len(vectors)) if labelled is None else (~labelled.cpu()).nonzero()[:, 0]
+        kept.append((rows + free, vectors[free]))
+        rows, choices = rows + len(vectors), choices + len(free)
         if (unranked := unranked + len(vectors)) >= max(_ROWS_AT_ONCE, k):
             kept, unranked = [_best(kept, covariance, k)], 0
-    if rows < k:
-        raise InputError(f"k is {k:,}, but the pool has only {rows:,} rows.")
+    if choices < k:
+        raise InputError(f"k is {k:,}, but the pool has only {choices:,} rows to choose from.")
     return _best(kept, covariance, k)[0]
 
 
@@ -59,18 +64,20 @@ def _vectors(predictions: list[Any]) -> Tensor:
 
 def _best(kept: list[tuple[Tensor, Tensor]], covariance: Tensor, k: int) -> tuple[Tensor, Tensor]:
     numbers, vectors = (torch.cat(part) for part in zip(*kept, strict=True))
-    lengths, repeats = vectors.norm(dim=1), torch.zeros(len(vectors), dtype=torch.float64)
+    lengths = vectors.norm(dim=1).clamp(min=1e-300)
+    novelty = torch.ones_like(
+        lengths
+    )  # the distance to the nearest row that is taken, in a row's own lengths
     chosen: list[int] = []
     for step in range(min(k, len(vectors))):
-        # The draws span few directions. When half are used up, the next labels start afresh.
+        # The draws span few directions. When half are used up, the rows start again, by their novelty.
         if step % max(len(covariance) // 2, 1) == 0:
-            rest, pulls = vectors.clone(), vectors @ covariance
-        gains = (pulls * rest).sum(1) / (1 + rest.square().sum(1))
-        # A copy of a row that is taken comes only after all other rows.
-        best = int(gains.masked_fill(repeats > repeats.min(), -torch.inf).argmax())
-        chosen.append(best)
-        repeats += (vectors - vectors[best]).norm(dim=1) <= _SAME * lengths[best]
-        repeats[best] = torch.inf
+            rest, pulls, shares = vectors.clone(), vectors @ covariance, novelty.square()
+        gains = shares * (pulls * rest).sum(1) / (1 + rest.square().sum(1))
+        gains = gains.clamp(min=0).masked_fill(novelty <= _SAME, -1)
+        gains[chosen] = -torch.inf
+        chosen.append(best := int(gains.argmax()))
+        novelty = novelty.minimum((vectors - vectors[best]).norm(dim=1) / lengths)
         known = torch.nn.functional.normalize(rest[best], dim=0, eps=1e-300)
         along = (rest @ known)[:, None]
         rest -= along * known

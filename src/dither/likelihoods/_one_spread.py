@@ -68,7 +68,7 @@ class _WithSpread(Likelihood):
         units = units_of(outputs)
         if self.dim is not None:
             axis = _axis_in(shape, self.dim)
-        elif units.are_channels and units.squeezed:
+        elif units.squeezed:
             return ()
         elif units.axis is not None and (units.are_channels or units.axis == last):
             axis = units.axis

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dither._model import MODEL, like_of
+from dither._model import MODEL, is_linear_layer, like_of
 from dither._training._adjusting._sample import (
     Sample,
     centers_and_targets,
@@ -50,10 +50,21 @@ def find_standardisers(problem: Problem, sample: Sample, *, inputs: bool) -> lis
     if not problem.under_default_prior:
         return []
     floats = any(value.is_floating_point() for value in sample.batches[0][0].tensors().values())
-    found = _at_inputs(problem, sample) if inputs and floats else []
+    found = _exact(_at_inputs, problem, sample) if inputs and floats else []
     if numeric_heads(problem.likelihood) and _are_far(*_units_of_targets(problem.likelihood, sample)):
-        found += _at_outputs(problem, sample)
-    return [one for one in found if _folds_exactly(one, problem, sample)]
+        found += _exact(_at_outputs, problem, sample)
+    return found
+
+
+def _exact(
+    find: Callable[[Problem, Sample], list[Standardiser]], problem: Problem, sample: Sample
+) -> list[Standardiser]:
+    try:
+        return [one for one in find(problem, sample) if _folds_exactly(one, problem, sample)]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # The hooks that look inside can break a derivative or a vmap in `forward`.
+        return []
 
 
 def spread_of_targets(likelihood: Any, sample: Sample) -> float | list[float]:
@@ -218,7 +229,7 @@ def _layers(problem: Problem, module: nn.Module) -> list[_Layer]:
         prefix = f"{name}." if name else ""
         if isinstance(part, nn.RNNBase):
             ends = ("_ih_l0", "_ih_l0_reverse")[: 1 + part.bidirectional]
-        elif isinstance(part, nn.Linear) or (isinstance(part, _CONVOLUTIONS) and part.groups == 1):
+        elif is_linear_layer(part) or (isinstance(part, _CONVOLUTIONS) and part.groups == 1):
             ends = ("",)
         else:
             continue
@@ -271,6 +282,8 @@ def _with_other_weights(problem: Problem) -> nn.Module:
     module = working_copy(problem.model, trained := problem.trained).eval().requires_grad_(False)
     scatter([module.get_parameter(name) for name in trained], 1.0)
     for name, part in module.named_modules():
+        if isinstance(part, nn.TransformerEncoder):
+            part.use_nested_tensor = False  # whose layers' inputs would have no shape
         # As in training, since a fresh layer's running statistics normalise nothing.
         if getattr(part, "track_running_stats", False) and name not in problem.eval_layers:
             part.train()
