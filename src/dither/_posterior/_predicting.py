@@ -13,19 +13,21 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 from dither._model import Arguments, EachDraw, Inputs, in_batches, joined
 from dither._posterior._parts import HowMany
 from dither._posterior._runner import Runner, peeked
-from dither._prediction import MOST_OUTPUTS, Part, in_parts, outside_transforms, summarised
+from dither._prediction import MOST_OUTPUTS, Part, has_distribution, in_parts, outside_transforms, summarised
 
 
 def predicted(runner: Runner, x: Inputs, draws: HowMany, seed: int, batch_size: int | None) -> Any:
-    (first, batches), predictor = peeked(x), runner.predictor(draws)
-    if runner.is_tracked(first) or not predictor.has_fields:
+    first, batches = peeked(x)
+    if runner.is_tracked(first) or not has_distribution(runner.parts.likelihood):
         outputs = runner.outputs(batches, draws, seed, batch_size)
         return runner.predict(outputs, draws)
     each_draw, batch_size = runner.each_draw(first, draws, seed, batch_size)
-    count, room, example = len(predictor.shares), MOST_OUTPUTS, None
+    count, room = sum(count for _, count in runner.parts.allot(draws)), MOST_OUTPUTS
+    predictor: Any = None
+    example = None
 
     def settle(batch: Arguments, one_draw: Tensor) -> None:
-        """The likelihoods are copies, so they are made again once the model has shown their axis."""
+        """The likelihoods are copies, so they are made once the model has shown their axis."""
         nonlocal predictor, example
         if example is None:
             example = runner.example(batch, one_draw, draws)
@@ -34,7 +36,7 @@ def predicted(runner: Runner, x: Inputs, draws: HowMany, seed: int, batch_size: 
     def read(batch: Arguments, outputs: Iterator[Tensor]) -> Tensor | Part:
         """A batch keeps its outputs while there is room, or if its inputs would take no less."""
         nonlocal room
-        again, held = _Again(each_draw, batch, runner.like), [next(outputs)]
+        again, held = _Again(each_draw, batch, runner.parts.network.like), [next(outputs)]
         if (size := count * held[0].numel()) <= max(room, sum(map(torch.numel, batch.tensors().values()))):
             room -= size
             return torch.stack([*held, *outputs])
@@ -77,19 +79,21 @@ class _Again:
 
     def __init__(self, each_draw: EachDraw, x: Arguments, like: Tensor) -> None:
         self._each_draw, self._x, self._like, kind = each_draw, x, like, like.device.type
-        self._states = self._generators()
+        self._states, self._is_random = self._generators(), False
         precision = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._autocast = functools.partial(torch.autocast, kind, *precision)
 
     def kept(self) -> "_Again":
         self._x = self._x.detach().copy()  # since the caller may go on to change theirs
+        before, now = ([state, *others] for state, (_, others) in (self._states, self._generators()))
+        self._is_random = not all(map(torch.equal, before, now))
         return self
 
     def __iter__(self) -> Iterator[Tensor]:
         outputs, states = self._each_draw(self._x), [self._states]
 
         def step(_: Any) -> Tensor | None:
-            with self._as_before(states):
+            with self._autocast(), self._as_before(states) if self._is_random else contextlib.nullcontext():
                 return next(outputs, None)
 
         return itertools.takewhile(lambda one: one is not None, map(step, itertools.count()))  # type: ignore[arg-type]
@@ -103,7 +107,7 @@ class _Again:
     @contextlib.contextmanager
     def _as_before(self, states: list[Any]) -> Iterator[None]:
         (state, (devices, others)), kind = states[0], self._like.device.type
-        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"), self._autocast():
+        with torch.random.fork_rng(devices, device_type=kind if devices else "cuda"):
             torch.set_rng_state(state)
             if devices:
                 set_device_states(devices, others, device_type=kind)

@@ -35,7 +35,7 @@ _MOST_HELD = 2**22  # weights
 
 class Runner:
     def __init__(self, parts: Parts) -> None:
-        self._parts, self._network, self._first_chain = parts, parts.network, parts.chains[0]
+        self.parts, self._network, self._first_chain = parts, parts.network, parts.chains[0]
         self._gives_logits = False
         self._held: tuple[Any, list[nn.Module]] = None, []
 
@@ -44,12 +44,8 @@ class Runner:
             "_held": (None, [])
         }
 
-    @property
-    def like(self) -> Tensor:
-        return self._network.like
-
     def predictor(self, draws: HowMany) -> Predictor:
-        parts, record = self._parts, self._parts.record
+        parts, record = self.parts, self.parts.record
         transform = Transform(record.get("target_shape"))
         return Predictor(parts.shares(draws), parts.likelihoods(draws), transform, Calibration.of(record))
 
@@ -70,7 +66,7 @@ class Runner:
 
     def settle(self, x: Arguments, outputs: Tensor) -> None:
         """After an ordinary loop, the first prediction is where the likelihood first meets the model."""
-        likelihood, network = self._parts.likelihood, self._network
+        likelihood, network = self.parts.likelihood, self._network
         checks_logits = _settling.takes_logits(likelihood) and not self._gives_logits and outputs.numel()
         x = without_targets(x, network.module)._map(plain, lambda value: isinstance(value, Tensor))
         with network._lock, outside_transforms():
@@ -108,7 +104,7 @@ class Runner:
         if torch._C._are_functorch_transforms_active():
             raise InputError("torch.func cannot follow a linearised posterior. Use torch.autograd.grad.")
         with torch.inference_mode(False):
-            model = Linearised(self._network, chain.varying, chain.fixed, self._parts.draws(draws, seed))
+            model = Linearised(self._network, chain.varying, chain.fixed, self.parts.draws(draws, seed))
         batch_size = batch_size and min(batch_size, model.most_rows)
         return functools.partial(model.each_draw, batch_size=batch_size), batch_size
 
@@ -137,7 +133,7 @@ class Runner:
         key, modules = self._held
         if key != (draws, seed):
             with torch.inference_mode(False):
-                modules = [network.holding(values, lasting) for values in self._parts.draws(draws, seed)]
+                modules = [network.holding(values, lasting) for values in self.parts.draws(draws, seed)]
             size = len(modules) * sum(map(torch.numel, network.module.parameters()))
             if size <= _MOST_HELD and network.keeps_no_state:
                 self._held = (draws, seed), modules
@@ -150,9 +146,9 @@ class Runner:
         small = None
         if not x.named and [isinstance(v, Tensor) for v in x.positional] == [True]:
             small = self._compact if sparse else self._compacted(sparse=False)
-        kept = functools.partial(self._parts.draws, kept_only=True)
+        kept = functools.partial(self.parts.draws, kept_only=True)
         if small is None or not small.serves(x.positional[0], lambda: kept(2, 0)):
-            return self._network, Replay(lambda: self._parts.draws(draws, seed))
+            return self._network, Replay(lambda: self.parts.draws(draws, seed))
         self._network._check_frozen()
         return small.network, Replay(lambda: map(small.renamed, kept(draws, seed)))
 

@@ -35,15 +35,10 @@ class Predictor(NamedTuple):
     transform: Transform
     calibration: Calibration | None = None
 
-    @property
-    def has_fields(self) -> bool:
-        own = getattr(type(self.likelihoods[0]), "distribution", Likelihood.distribution)
-        return own is not Likelihood.distribution
-
     def __call__(self, outputs: Tensor) -> Any:
         """`outputs` has the draws on its first axis."""
         first, read = self.likelihoods[0], self.transform.outputs(widened(outputs))
-        if not self.has_fields:
+        if not has_distribution(first):
             return Prediction(read, *self)
         if type(first) is Categorical:
             first._check_classes(outputs[0])
@@ -83,6 +78,10 @@ class Predictor(NamedTuple):
 
     def _shaped(self, logits: Tensor) -> Tensor:
         return logits.reshape(len(logits), *self.transform.shape(logits.shape[1:]))
+
+
+def has_distribution(likelihood: Any) -> bool:
+    return getattr(type(likelihood), "distribution", Likelihood.distribution) is not Likelihood.distribution
 
 
 def mixed(parts: list[Any] | distributions.Distribution, shares: Tensor) -> Mixture:
