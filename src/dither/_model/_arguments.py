@@ -1,5 +1,6 @@
 """A model's forward arguments, given as a tensor, a tuple, a dict or an object."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -62,7 +63,7 @@ class Arguments:
         parts = self.positional if alone else (self.positional, self.named)
         return dict(pair for part in parts for pair in tensors_in(part, "x", objects=self.opens_objects))
 
-    @property
+    @functools.cached_property
     def rows(self) -> int:
         return next(len(value) for value in self.tensors().values() if value.ndim)
 

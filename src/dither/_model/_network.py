@@ -56,20 +56,21 @@ class Network:
         versions: dict[str, int] = {}
 
         def load(values: Values) -> None:
-            own = self.trained if self._written is None else self._written
+            if not (own := self.trained if self._written is None else self._written):
+                return load_draw(tensors, values)
             loaded.update((name, values[name]) for name in own if name in values)
             load_draw(
                 tensors, values | {name: value.clone() for name, value in loaded.items() if name in own}
             )
             versions.update((name, tensors[name]._version) for name in own)
 
-        with _plain_passes():
+        with _outside_inference(), torch.no_grad():
             passes = SharedPasses(
                 self.module, tensors, varying_names(tensors, draws) if shares else set(), load
             )
 
         def step(outputs: Iterator[Tensor]) -> Tensor | None:
-            with self._lock, _plain_passes():
+            with self._lock, _outside_inference(), torch.no_grad():
                 found = next(outputs, None)
                 if self._written is None and loaded:
                     self._written = [n for n, v in loaded.items() if _has_changed(tensors[n], v, versions[n])]
@@ -160,11 +161,9 @@ def _has_changed(tensor: Tensor, value: Tensor, version: int) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _plain_passes() -> Iterator[None]:
+def _outside_inference() -> contextlib.AbstractContextManager[Any]:
     """What is made in inference mode and kept would be unfit for later passes outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
 class Replay:

@@ -30,13 +30,14 @@ from dither._posterior._pruning import Compact, compact, has_steady_matrix
 from dither._prediction import Calibration, Predictor, Transform, is_tracked, outside_transforms, plain
 from dither.errors import InputError
 
-_MOST_HELD = 2**22  # weights
+_MOST_HELD, _MOST_DRAWN = 2**22, 2**25  # weights
 
 
 class Runner:
     def __init__(self, parts: Parts) -> None:
         self.parts, self._network, self._first_chain = parts, parts.network, parts.chains[0]
         self._gives_logits = False
+        self._likelihoods: tuple[Any, list[Any]] = None, []
         self._held: tuple[Any, list[nn.Module]] = None, []
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,8 +47,13 @@ class Runner:
 
     def predictor(self, draws: HowMany) -> Predictor:
         parts, record = self.parts, self.parts.record
+        # Copying a likelihood for each draw takes longer than a small model does.
+        key = [count for _, count in parts.allot(draws)], getattr(parts.likelihood, "_found_dim", None)
+        if (kept := self._likelihoods)[0] != key:
+            with torch.inference_mode(False):
+                kept = self._likelihoods = key, parts.likelihoods(draws)
         transform = Transform(record.get("target_shape"))
-        return Predictor(parts.shares(draws), parts.likelihoods(draws), transform, Calibration.of(record))
+        return Predictor(parts.shares(draws), kept[1], transform, Calibration.of(record))
 
     def predict(self, outputs: Tensor, draws: HowMany) -> Any:
         return self.predictor(draws)(outputs)
@@ -100,6 +106,8 @@ class Runner:
         if not chain.is_linearised:
             with outside_transforms():
                 network, drawn = self.runnable(x, draws, seed)
+                if batch_size and x.rows > batch_size and network is self._network:
+                    drawn = self._made_once(drawn, draws)
                 return network.each_draw(drawn, batch_size, shares=self._may_share(network)), batch_size
         if torch._C._are_functorch_transforms_active():
             raise InputError("torch.func cannot follow a linearised posterior. Use torch.autograd.grad.")
@@ -107,6 +115,14 @@ class Runner:
             model = Linearised(self._network, chain.varying, chain.fixed, self.parts.draws(draws, seed))
         batch_size = batch_size and min(batch_size, model.most_rows)
         return functools.partial(model.each_draw, batch_size=batch_size), batch_size
+
+    @torch.inference_mode(False)
+    def _made_once(self, drawn: Iterable[Values], draws: HowMany) -> Iterable[Values]:
+        """Every batch needs them all, so they are kept if there is room."""
+        varying, count = self._first_chain.varying, sum(count for _, count in self.parts.allot(draws))
+        if self.parts.stored_draws or count * sum(map(torch.numel, varying.values())) > _MOST_DRAWN:
+            return drawn
+        return [values | {name: values[name].clone() for name in varying} for values in drawn]
 
     def _may_share(self, network: Network) -> bool:
         chain, own = self._first_chain, self._network

@@ -158,6 +158,7 @@ def fit(
             if chains is None and start is not None:
                 chains = len(parts_of(start).chains)
             given: dict[str, Any] = {"epochs": epochs, "chains": chains, "options": options}
+            given["fused_layers"] = saved is None or saved.get("adjustments", {}).get("fused_layers", False)
             method = SAMPLER if is_auto else method
             plan = make_plan(method, model, trained.values(), source, batch_size=batch_size, **given)
             resting = eval_layers(model, trained, source)

@@ -79,6 +79,7 @@ def make_plan(
     options: dict[str, Any],
     prior_std: float | None = None,
     defaults: dict[str, Any] | None = None,
+    fused_layers: bool = True,
 ) -> Plan:
     """`prior_std` is the typical one around weights that have been trained already."""
     options = (defaults or {}) | {name: value for name, value in options.items() if value is not None}
@@ -97,7 +98,7 @@ def make_plan(
             f"batch_size={batch_size} clashes with the DataLoader's own, {source.own_batch_size}."
         )
     # Gradient noise forces a tuned step down, so a tuned sampler takes as many rows as come cheap.
-    cheap_rows = int(_CHEAP_PASS / cost_of_a_row(model, source)) if tuned else 0
+    cheap_rows = int(_CHEAP_PASS / cost_of_a_row(model, source, fused_layers=fused_layers)) if tuned else 0
     batch_size = _checks.count(
         "batch_size", _or(batch_size, source.own_batch_size or max(_BATCH_SIZE, cheap_rows))
     )

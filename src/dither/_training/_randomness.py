@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dither import _random
 from dither._model import as_data, cast, draws_random_numbers, like_of, read_for, set_training_mode
-from dither._training._cost import counting
 from dither._training._start import first_values, working_copy
 
 # Augmentation may depend on the row, and is cheap beside the model. BatchNorm needs two rows.
@@ -26,7 +25,7 @@ def generator_for(
     """Inside, `_random.current()` is the fit's to seed and to draw on."""
     state = torch.get_rng_state()
     try:
-        with counting, torch.no_grad(), _RefusingDraws():
+        with torch.no_grad(), _RefusingDraws():
             _try_once(working_copy(model, first_values(model, groups)), likelihood, data, validation)
     except Exception:  # If it is a fault of the model or the data, training will report it.
         torch.set_rng_state(state)  # since code that draws may have seeded it first

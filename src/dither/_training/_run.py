@@ -25,7 +25,6 @@ from dither._posterior import (
 )
 from dither._training._chains import Chain, CompiledChain, rows_of, run_together
 from dither._training._checkpoints import Checkpoint, deferred_interrupt
-from dither._training._cost import counting
 from dither._training._frozen_backbone import Rotation
 from dither._training._plan import Plan
 from dither._training._problem import Problem
@@ -82,10 +81,9 @@ class Run:
             if not METHODS[plan.method].compiles:
                 raise NotDense(f'method="{plan.method}" has no compiled step')
             if compiled is not False:
-                with counting:
-                    self._rows, self._factors = rows_of(
-                        source, self._model, self._problem.likelihood, groups, plan
-                    )
+                self._rows, self._factors = rows_of(
+                    source, self._model, self._problem.likelihood, groups, plan
+                )
         except NotDense as cause:
             if compiled:
                 raise InputError(f"compiled=True cannot be used here: {cause}.") from None

@@ -41,6 +41,7 @@ class Adjustments:
     noise: Tensor | None = None
     options: dict[str, Any] = field(default_factory=dict)  # of the optimizer, where none was given
     draws: int | None = None  # for a prediction
+    fused_layers: bool = False  # whether their cost was counted
 
     def to_tree(self) -> dict[str, Any]:
         return vars(self) | {"standardisers": [vars(one) for one in self.standardisers]}

@@ -56,6 +56,7 @@ def choose(
     standardisers = _units.find_standardisers(problem, sample, inputs=scales_inputs)
     known, unexplained = _what_is_known(problem, plan, sample)
     chosen = Adjustments(standardisers, known=known, without_dropout=_has_noisy_layers(problem, plan, sample))
+    chosen = replace(chosen, fused_layers=True)
     if unexplained is None and _lacks_a_noise_unit(likelihood, chosen):
         chosen = replace(chosen, noise_unit=_units.spread_of_targets(likelihood, sample))
 
