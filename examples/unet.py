@@ -69,7 +69,8 @@ def main(epochs=60, picture="unet.png"):
         return F.cross_entropy(own(batch[0]), batch[1])
 
     batches = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*train), 16, shuffle=True)
-    tries = [adamw(copy.deepcopy(model), loss, batches, epochs, lr) for lr in (0.001, 0.003, 0.01)]
+    # AdamW is far from done after as many epochs.
+    tries = [adamw(copy.deepcopy(model), loss, batches, 3 * epochs, lr) for lr in (0.001, 0.003, 0.01)]
     plain = min(tries, key=lambda one: loss(one, held_out))
     probs = tempered(plain(x), plain(held_out[0]), held_out[1]).softmax(1)
 

@@ -35,5 +35,5 @@ def affordable_method(model: nn.Module, trained: Values, source: Source, steps: 
     """`steps` is the length that the sampler's run would have."""
     matrices = sum(tensor.ndim > 1 for tensor in trained.values())
     suits_few_rows = source.rows <= _FEW_ROWS and steps >= _FEWEST_STEPS
-    can_sample = matrices < 2 or suits_few_rows or cost_of_a_row(model, source) <= _CHEAP_ROW
-    return SAMPLER if can_sample else VARIATIONAL
+    is_cheap = source.can_be_cut and (suits_few_rows or cost_of_a_row(model, source) <= _CHEAP_ROW)
+    return SAMPLER if matrices < 2 or is_cheap else VARIATIONAL

@@ -107,7 +107,8 @@ def make_plan(
 
     burn_in = _checks.count("burn_in", options.get("burn_in", 0), at_least=0)
     early_ends: tuple[int, ...] = ()
-    if epochs is None and tuned and (source.rows <= cheap_rows or traits.needs_loss):
+    # A graph's gathering and scattering are not counted, so inputs that cannot be cut never pass for small.
+    if epochs is None and tuned and ((source.rows <= cheap_rows and source.can_be_cut) or traits.needs_loss):
         burn_in = options.setdefault("burn_in", _BURN_IN)
         usual, lengths = _NETWORK if sum(tensor.ndim > 1 for tensor in trained) > 1 else _ONE_LAYER
         ends = [math.ceil((burn_in + steps) / batches) for steps in lengths]
