@@ -5,6 +5,7 @@ Each experiment is a module with a `main(run)`. The first line of its docstring 
 
 EXPERIMENTS = [
     "headline",
+    "protocol",
     "mnist",
     "mnist-tuning",
     "pruning",

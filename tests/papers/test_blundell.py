@@ -44,6 +44,9 @@ def test_the_mnist_experiments(data, tmp_path):
     assert len({row["nll"] for row in seeds}) == 3 and mean["error"] < 0.25
     assert mean["error"] == pytest.approx(sum(row["error"] for row in seeds) / 3, rel=1e-5)
 
+    mixture, normal = figures("protocol", tmp_path, data)
+    assert mixture["nll"] != normal["nll"] and max(mixture["error"], normal["error"]) < 0.5
+
     exact, sampled, geometric, *_ = (row["nll"] for row in figures("kl", tmp_path, data))
     assert sampled != exact != geometric
     assert sampled == pytest.approx(exact, rel=0.1)
