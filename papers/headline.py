@@ -45,7 +45,10 @@ def main(run: Run) -> None:
             held_out = trainer.data.validation
             score(
                 f"{method}, calibrated",
-                [one._replace(posterior=one.posterior.calibrate(held_out)) for one in networks],
+                [
+                    Trained(recipe, one.posterior.calibrate(held_out), one.curve, one.validation)
+                    for one in networks
+                ],
             )
 
     run.claim("Bayes by Backprop's mean error in %", round(errors[LARGE_EPS], 4), at_most=PAPERS_ERROR)
