@@ -93,7 +93,9 @@ def main(epochs=60, picture="unet.png"):
     for row, (name, values) in zip(figure.subplots(3, 6), maps.items(), strict=True):
         for axes, image in zip(row, values, strict=False):
             colours = {"scene": "gray_r", "label": "tab10", "epistemic": "magma"}[name]
-            axes.imshow(image, cmap=colours, vmin=0, vmax=10 if name == "label" else values[:6].max())
+            axes.imshow(
+                image.numpy(), cmap=colours, vmin=0, vmax=10 if name == "label" else values[:6].max().item()
+            )
             axes.set(xticks=[], yticks=[])
         row[0].set_ylabel(name)
     figure.savefig(picture, dpi=80)

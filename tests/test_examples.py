@@ -95,7 +95,7 @@ def example(monkeypatch):
 
 @pytest.mark.slow
 def test_unet(example, tmp_path):
-    found = example("unet").main(epochs=12, picture=tmp_path / "unet.png")
+    found = example("unet").main(epochs=30, picture=tmp_path / "unet.png")
     nll, accuracy, auroc = found["dither"]
     # Three fifths of the pixels are ground.
     assert nll < found["plain"][0] and accuracy > 0.8 and auroc > 0.6
